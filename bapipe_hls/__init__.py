@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bapipe_hls._errors import BapipeError, InputError, RunError
+    from bapipe_hls._errors import BapipeError, InputError, PlanWarning, RunError
     from bapipe_hls._onnx.from_torch import from_torch
     from bapipe_hls._onnx.model import Model, load
     from bapipe_hls._planner.plan import Plan, load_plan
@@ -23,6 +23,7 @@ __all__ = [
     "InputError",
     "Model",
     "Plan",
+    "PlanWarning",
     "RunError",
     "Trainer",
     "from_torch",
@@ -38,6 +39,7 @@ _MODULES = {
     "InputError": "_errors",
     "Model": "_onnx.model",
     "Plan": "_planner.plan",
+    "PlanWarning": "_errors",
     "RunError": "_errors",
     "Trainer": "_training.trainer",
     "from_torch": "_onnx.from_torch",

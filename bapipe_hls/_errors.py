@@ -1,4 +1,4 @@
-"""The errors that reach users."""
+"""The errors and warnings that reach users."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,10 @@ class InputError(BapipeError, ValueError):
 
 class RunError(BapipeError, RuntimeError):
     """A run that had started could not go on."""
+
+
+class PlanWarning(UserWarning):
+    """One of a plan's `warnings`, raised by `plan` and `load_plan`."""
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations, groupby, pairwise
+from pathlib import Path
 
 from bapipe_hls._devices.board import Board, Device, Processor
 from bapipe_hls._devices.tables import Rate, Seconds, Table
@@ -80,6 +81,7 @@ class Cluster:
     addresses: tuple[str | None, ...]
     what_if_rate: float | None = None  # every transfer has a link of its own, at this rate
     commands: tuple[str | None, ...] = ()  # that start Python on each board, if any is given
+    files: tuple[Path, ...] = field(default=(), compare=False)  # that it was read from
 
     @property
     def has_fpgas(self) -> bool:

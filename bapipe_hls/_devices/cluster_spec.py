@@ -57,6 +57,7 @@ def parse_cluster(spec: PathLike, link: str | None = None, memory: str | None = 
     if _is_file(text) and (os.path.exists(text) or not re.match(r"\d+\s*[xX*]|.*\+", text)):  # noqa: PTH110
         with about(text):
             cluster = _from_file(Path(text))
+        cluster = replace(cluster, files=(Path(text).absolute(), *cluster.files))
     else:
         cluster = chain_of(text, {}, Path())
     if memory is not None:
@@ -68,6 +69,11 @@ def parse_cluster(spec: PathLike, link: str | None = None, memory: str | None = 
     if cable.aurora:
         return checked_links(replace(cluster, links=(cable,) * len(cluster.links)))
     return replace(cluster, what_if_rate=cable.rate)
+
+
+def cluster_files(spec: PathLike) -> tuple[Path, ...]:
+    """Every file that `spec` reads: a cluster file, and board files. No output may replace one."""
+    return parse_cluster(spec).files
 
 
 def _with_memory(device: Device, size: int) -> Device:
@@ -129,9 +135,11 @@ def _cluster(entries: list[_Entry], own: Mapping[str, Device], folder: Path | No
     if sum(entry.count for entry in entries) > _MAX_DEVICES:
         raise InputError(f"A cluster can have 1 to {_MAX_DEVICES} boards.")
     chain: list[tuple[Device, _Entry]] = []
+    files = []
     for entry in entries:
         if folder is not None and _is_file(entry.kind):
             path = folder / entry.kind.replace("\\", "/")
+            files.append(path.absolute())
             with about(path):
                 device = device_in_file(read_toml(path), path.stem)
         else:
@@ -147,4 +155,5 @@ def _cluster(entries: list[_Entry], own: Mapping[str, Device], folder: Path | No
         tuple(x.link for _, x in chain[:-1]),
         tuple(x.address for _, x in chain),
         commands=tuple(x.command for _, x in chain) if any(x.command for x in entries) else (),
+        files=tuple(dict.fromkeys(files)),
     )

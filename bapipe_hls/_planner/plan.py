@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from warnings import warn
 
-from bapipe_hls._errors import InputError
-from bapipe_hls._files import PathLike
+from bapipe_hls._errors import InputError, PlanWarning
+from bapipe_hls._files import PathLike, check_output
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.scores import ends_in_sigmoid
 from bapipe_hls._onnx.model import Model
@@ -30,6 +31,7 @@ class Plan:
     _arrangement: Arrangement
     _runners_up: Sequence[RunnerUp] = ()
     _runs: Sequence[Run] = ()
+    _files: Sequence[Path] = ()  # the cluster, board and profile files that it was made from
 
     @property
     def batch(self) -> int:
@@ -62,13 +64,14 @@ class Plan:
             )
         if isinstance(self._arrangement, Design):
             warnings += tuple(allocation_warnings(self._arrangement))
-        return warnings
+        return tuple(dict.fromkeys(warnings))
 
     def save(self, path: PathLike) -> None:
         """Writes the plan as JSON, which names the model by its relative path and digest.
 
         A model from `from_torch` is written beside it.
         """
+        check_output(Path(path), *self._model._files, *self._files)
         write_plan(Path(path), self._model, self._arrangement, self._runners_up, self._runs)
 
     @property
@@ -92,7 +95,14 @@ class Plan:
 
 def load_plan(path: PathLike) -> Plan:
     """Reads a plan file, and the model that it names."""
-    return Plan(*read_plan(Path(path)))
+    return announced(Plan(*read_plan(Path(path))))
+
+
+def announced(plan: Plan) -> Plan:
+    """Raises its warnings at the line that called the public function that calls this."""
+    for text in plan.warnings:
+        warn(text, PlanWarning, stacklevel=3)
+    return plan
 
 
 def checked_plan(plan: Plan) -> Plan:

@@ -13,7 +13,7 @@ from bapipe_hls._devices.cluster_spec import chain_of, checked_links
 from bapipe_hls._devices.tables import checked
 from bapipe_hls._engine.shape import EngineShape
 from bapipe_hls._errors import InputError, about
-from bapipe_hls._files import check_output, read_versioned_json, write_atomically
+from bapipe_hls._files import read_versioned_json, write_atomically
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._onnx.model import Model, load
 from bapipe_hls._planner.arrangement import Arrangement, Stage
@@ -34,7 +34,6 @@ Contents = tuple[Model, Graph | None, Arrangement, Sequence[RunnerUp], Sequence[
 def write_plan(
     path: Path, model: Model, plan: Arrangement, runners_up: Sequence[RunnerUp], runs: Sequence[Run]
 ) -> None:
-    check_output(path, *model._files)
     model_path = model.path or path.with_name(f"{path.stem}-{model._digest[:12]}.onnx")
     if model.path is None:
         write_atomically(model_path, model._proto.SerializeToString(deterministic=True))

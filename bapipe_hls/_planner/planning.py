@@ -12,7 +12,7 @@ from bapipe_hls._files import PathLike
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._onnx.model import Model
 from bapipe_hls._planner.explorer import explore
-from bapipe_hls._planner.plan import BATCHNORM_SAMPLES, Plan
+from bapipe_hls._planner.plan import BATCHNORM_SAMPLES, Plan, announced
 from bapipe_hls._planner.refusal import last_resort
 from bapipe_hls._planner.request import Request
 from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
@@ -89,13 +89,9 @@ def plan(
 
     found = explore(subject(recipe), request)
     best = found.best or last_resort(model._name, request, found.frugal, subject)
-    return Plan(
-        model,
-        graph,
-        best,
-        tuple(found.runners_up),
-        tuple(x for x in runs if x.samples == best.samples),
-    )
+    used = tuple(x for x in runs if x.samples == best.samples)
+    files = (*devices.files, *([Path(profile).absolute()] if profile else []))
+    return announced(Plan(model, graph, best, tuple(found.runners_up), used, files))
 
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:

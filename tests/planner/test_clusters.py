@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import bapipe_hls as bp
+from bapipe_hls._cli.commands.plan import plan as plan_command
 from bapipe_hls._devices.cluster import Link
-from bapipe_hls._devices.cluster_spec import parse_cluster
+from bapipe_hls._devices.cluster_spec import cluster_files, parse_cluster
 from bapipe_hls._devices.units import parse_rate, parse_size
 from bapipe_hls._planner.routes import route
 
@@ -155,3 +156,17 @@ def test_a_plan_keeps_its_cluster_when_the_files_are_gone(folder, mlp_file):
     again = bp.load_plan(folder / "plan.json")
     assert again._arrangement.cluster == plan._arrangement.cluster
     assert bp.simulate(again) == bp.simulate(plan)
+
+
+@pytest.mark.parametrize("name", ["lab.toml", "carrier.toml"])
+def test_a_plan_replaces_no_file_of_its_cluster(name, folder, mlp_file, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert cluster_files("lab.toml") == (folder / "lab.toml", folder / "carrier.toml")
+    assert cluster_files("2xcarrier.toml+u250") == (folder / "carrier.toml",)
+    plan = bp.plan(bp.load(mlp_file), "lab.toml", batch=1, stages=1)
+    monkeypatch.chdir(folder.parent)
+    with pytest.raises(bp.InputError, match="also an input"):
+        plan.save(folder / name)
+    with pytest.raises(bp.InputError, match="also an input"):
+        plan_command(mlp_file, str(folder / "lab.toml"), 1, folder / name)
+    assert (folder / name).read_text() in (BOARD, CLUSTER)

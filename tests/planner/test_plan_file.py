@@ -3,8 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import bapipe_hls as bp
+from support import models
 from support.graphs import small_mlp
 
 
@@ -91,3 +93,15 @@ def test_a_plan_does_not_replace_its_model(original):
     plan, folder = original
     with pytest.raises(bp.InputError, match="also an input"):
         plan.save(folder / "mlp.onnx")
+
+
+def test_warnings_reach_python_once_at_the_callers_line(tmp_path):
+    module = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
+    model = models.export(module, (8,), tmp_path / "m.onnx")
+    with pytest.warns(bp.PlanWarning, match="only 2 sample") as planned:
+        plan = bp.plan(model, "cpu", batch=32, micro_batches=16)
+    plan.save(tmp_path / "plan.json")
+    with pytest.warns(bp.PlanWarning) as loaded:
+        bp.load_plan(tmp_path / "plan.json")
+    for caught in (planned, loaded):
+        assert [(str(x.message), x.filename) for x in caught] == [(*plan.warnings, __file__)]

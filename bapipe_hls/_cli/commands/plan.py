@@ -62,13 +62,14 @@ def plan(
     Example: bapipe plan net.onnx --cluster 2xzcu104 --batch 64 -o plan.json
     """
     from bapipe_hls._cli.plans import show_plan
+    from bapipe_hls._devices.cluster_spec import cluster_files
 
-    check_output(
-        output, model, profile, Path(cluster) if cluster.lower().endswith(".toml") else None
-    )
+    check_output(output, model, profile, *cluster_files(cluster))
     with working("Planning"):
+        loaded = bp.load(model)
+        check_output(output, *loaded._files)
         result = bp.plan(
-            bp.load(model),
+            loaded,
             cluster,
             batch=batch,
             stages=stages,
