@@ -1,8 +1,10 @@
 """Reading and writing users' files, with clear errors and nothing left half written."""
 
+import io
 import json
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,11 @@ from typing import Any
 from bapipe_hls._errors import InputError, about
 
 PathLike = str | os.PathLike[str]
+
+TEXT_LIMIT = 2**27  # bytes of a plan, a profile or a trace
+BINARY_LIMIT = 2**31  # of a bitstream
+_STREAM_LIMIT = 2**30  # a pipe or a device has no size, so it must be held to be counted
+_CHUNK = 2**20
 
 
 @contextmanager
@@ -22,16 +29,34 @@ def _explained(action: str) -> Iterator[None]:
         raise InputError(f"Cannot {action}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def read_bytes(path: Path, what: str) -> bytes:
-    with _explained(f"read the {what} {path}"):
-        return path.read_bytes()
+def read_bytes(path: Path, what: str, limit: int = BINARY_LIMIT) -> bytes:
+    """A file of more than `limit` bytes is refused by its size, and a pipe once it passes it."""
+    with _explained(f"read the {what} {path}"), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            return _drained(file, min(limit, _STREAM_LIMIT))
+        if status.st_size > limit:
+            raise OSError(f"it has {status.st_size:,} bytes, and the limit is {limit:,}")
+        return file.read()
+
+
+def _drained(stream: io.BufferedReader, limit: int) -> bytes:
+    with io.BytesIO() as held:
+        try:
+            while held.tell() <= limit:
+                if not held.write(stream.read(_CHUNK)):
+                    return held.getvalue()
+            bound = f"the limit of {limit:,} bytes"
+        except MemoryError:
+            bound = "what memory holds"
+    raise OSError(f"it is a pipe or a device that goes on past {bound}. Give a regular file")
 
 
 def read_versioned_json(
     path: Path, what: str, version: int, within: str | None = None
 ) -> dict[str, Any]:
     """A file whose `format` is "bapipe-<what>", at its top or `within` that key."""
-    content = read_bytes(path, what)
+    content = read_bytes(path, what, TEXT_LIMIT)
     with about(path):
         try:
             data: dict[str, Any] = json.loads(content)

@@ -10,7 +10,13 @@ from bapipe_hls._build.request import Request
 from bapipe_hls._build.steps import Step, board_steps, kernel_steps, links
 from bapipe_hls._build.tools import check_tools, failure, lines_of, run_step
 from bapipe_hls._errors import RunError
-from bapipe_hls._files import check_output, read_bytes, read_versioned_json, write_atomically
+from bapipe_hls._files import (
+    BINARY_LIMIT,
+    check_output,
+    read_bytes,
+    read_versioned_json,
+    write_atomically,
+)
 from bapipe_hls._project.build_file import BoardBuild, StageBuild
 from bapipe_hls._project.stamps import BITSTREAMS, DIGESTS, VERSION, Stamp, beside, stamp_file
 from bapipe_hls._resources import Resources
@@ -121,7 +127,7 @@ class _Builder:
                 f"{board.name}: {self._folder} was generated from another plan during the build, "
                 f"so {made[0]} may hold the kernels of either. Build again."
             )
-        files = {path.name: read_bytes(path, "bitstream") for path in made}
+        files = {path.name: read_bytes(path, "bitstream", BINARY_LIMIT) for path in made}
         if board.product == "overlay":
             files[f"{board.name}.json"] = stamp_file(beside(files[f"{board.name}.bit"], stamp))
         else:

@@ -1,6 +1,7 @@
 """Reads a data set from an `.npz` file."""
 
 import io
+import sys
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ def read_data(
         raise InputError(
             "The model has an input named 'y', which data files use for the targets. Rename it."
         )
-    content = read_bytes(path, "data file")
+    content = read_bytes(path, "data file", sys.maxsize)
     with about(path):
         if not zipfile.is_zipfile(io.BytesIO(content)):
             raise InputError(f"It is not an .npz file, or is cut short. {_ADVICE}")
