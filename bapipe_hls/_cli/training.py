@@ -59,11 +59,6 @@ def run_training(
 ) -> dict[str, Any]:
     """Returns what `--json` prints."""
     epochs = loop.Epochs(data, plan, settings.seed, settings.shuffle)
-    if epochs.dropped:
-        notify(
-            f"{epochs.dropped} sample(s) are left out of each epoch, because training "
-            f"BatchNorm needs whole micro-batches of {plan._arrangement.samples}."
-        )
     backend = backend_name(plan, settings.backend)
     if settings.build and backend not in ("xrt", "pynq"):
         notify(f"--build is for --backend xrt or pynq. This run is on {backend}, with no board.")

@@ -3,19 +3,23 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._errors import InputError
 from bapipe_hls._graph.scores import scores_of
 from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._training.checkpoint import Position
-from bapipe_hls._training.trainer import DiscardedStepError, Trainer, graph_to_train
+from bapipe_hls._training.trainer import (
+    DiscardedStepError,
+    Trainer,
+    graph_to_train,
+    lone_sample_fault,
+)
 
 
 class Progress(NamedTuple):
@@ -31,23 +35,18 @@ class Epochs:
     seed: int
     shuffle: bool
 
-    def __post_init__(self) -> None:
-        if self.dropped == len(self.data):
-            raise InputError(
-                f"The data has {len(self.data)} samples, and training BatchNorm needs a whole "
-                f"micro-batch of {self.plan._arrangement.samples}."
-            )
+    @cached_property
+    def _needs_pairs(self) -> bool:
+        return lone_sample_fault(graph_to_train(self.plan), self.plan._arrangement.recipe) != ""
 
-    @property
-    def dropped(self) -> int:
-        """Samples left out of each epoch, since padding would enter BatchNorm's statistics."""
-        return len(self.data) - self._usable(0)
-
-    def _usable(self, start: int) -> int:
-        """Of an epoch's samples from that one on."""
-        rest, arrangement = len(self.data) - start, self.plan._arrangement
-        whole = trains_batchnorm(graph_to_train(self.plan), arrangement.recipe)
-        return rest - (rest % arrangement.samples if whole else 0)
+    def _span(self, at: int) -> slice:
+        """Of the batch that starts there. BatchNorm may be unable to train on a lone last sample,
+        which then takes one from the batch before; or shares one, if that has none to spare."""
+        rest, size = len(self.data) - at, self.plan.batch
+        if self._needs_pairs and rest == size + 1 and size > 2:
+            return slice(at, at + size - 1)
+        shared = self._needs_pairs and rest == 1 and at > 0
+        return slice(at - shared, at + min(size, rest))
 
     def at(self, epoch: int, sample: int = 0) -> Position:
         return Position(epoch, sample, len(self.data), self.shuffle, self.seed)
@@ -55,20 +54,21 @@ class Epochs:
     def steps_until(self, epoch: int, start: Position) -> int:
         if start.epoch >= epoch:
             return 0
-        first, later = (ceil_div(self._usable(at), self.plan.batch) for at in (start.sample, 0))
+        first, later = (ceil_div(len(self.data) - x, self.plan.batch) for x in (start.sample, 0))
         return first + (epoch - start.epoch - 1) * later
 
     def batches(self, start: Position) -> Iterator[tuple[Batch, Position]]:
         """Without end, each with the position after it."""
-        count, size, (epoch, first) = len(self.data), self.plan.batch, start[:2]
+        count, (epoch, at) = len(self.data), start[:2]
         while True:
             random = np.random.default_rng([self.seed, epoch])
             order = random.permutation(count) if self.shuffle else np.arange(count)
-            order = order[: first + self._usable(first)]
-            for at in range(first, len(order), size):
-                after = self.at(epoch, at + size) if at + size < len(order) else self.at(epoch + 1)
-                yield self.data[order[at : at + size]], after
-            epoch, first = epoch + 1, 0
+            while at < count:
+                span = self._span(at)
+                at = span.stop
+                after = self.at(epoch, at) if at < count else self.at(epoch + 1)
+                yield self.data[order[span]], after
+            epoch, at = epoch + 1, 0
 
 
 class Saving(NamedTuple):

@@ -19,7 +19,7 @@ from bapipe_hls._planner.plan import Plan, checked_plan
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._primitives.optimizers import DEFAULT_WEIGHT_DECAY
 from bapipe_hls._primitives.views import ceil_div
-from bapipe_hls._recipe import check_count
+from bapipe_hls._recipe import Recipe, check_count
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._training.backends import BACKENDS, backend_name
 from bapipe_hls._training.checkpoint import (
@@ -55,6 +55,17 @@ def graph_to_train(plan: Plan) -> Graph:
             "ONNX model."
         )
     return plan._graph
+
+
+def lone_sample_fault(graph: Graph, recipe: Recipe) -> str:
+    """Why a batch of one sample cannot be trained on, as in torch; or nothing, if it can."""
+    for layer in graph.layers if trains_batchnorm(graph, recipe) else ():
+        if layer.takes_statistics and math.prod(layer.shape) == layer.shape[1]:
+            return (
+                f"The batch has one sample, so BatchNorm {layer.name!r} would see one value a "
+                "channel. Pass two samples or more, or plan with --batchnorm frozen."
+            )
+    return ""
 
 
 class Trainer:
@@ -173,17 +184,13 @@ class Trainer:
         return ", ".join(map(self._arrangement.describe_stage, stages))
 
     def _check_length(self, count: int) -> None:
-        samples = self._arrangement.samples
         if count > self._recipe.batch:
             raise InputError(
                 f"The batch has {count} samples, but the plan is for {self._recipe.batch}. "
                 "Pass smaller batches, or plan again."
             )
-        if self._trains_batchnorm and count % samples:
-            raise InputError(
-                f"The batch has {count} samples, but training BatchNorm needs whole micro-batches "
-                f"of {samples}. Drop the rest (drop_last=True in a DataLoader)."
-            )
+        if count == 1 and (fault := lone_sample_fault(self._graph, self._recipe)):
+            raise InputError(fault)
 
     def predict(self, x: Any) -> Floats:
         """The model's output for any number of samples, without dropout and with BatchNorm's

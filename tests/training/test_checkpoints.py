@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
     for name, cuts, lanes in (("plan", [2], 4), ("whole", [], 8)):
         plan = forced_plan(model, 16, 8, cuts, lanes, optimizer="adam")
         plan.save(folder / f"{name}.json")
-    x, y = mlp_data(59)  # three batches, a short one, and three samples that are left out
+    x, y = mlp_data(59)  # three batches and a short one
     np.savez(folder / "data.npz", x=x, y=y)
     return folder
 

@@ -82,8 +82,9 @@ def test_a_step_that_overflows_is_discarded(precision, tmp_path):
         assert_same_state(trainer.state_dict(), undisturbed.state_dict())
         assert trainer.step(x, y) == undisturbed.step(x, y)
         assert_same_state(trainer.state_dict(), undisturbed.state_dict())
-        with pytest.raises(bp.InputError, match="whole micro-batches of 4"):
-            trainer.step(x[:6], y[:6])
+        with pytest.raises(bp.InputError, match="would see one value a channel"):
+            trainer.step(x[:1], y[:1])
+        assert_same_state(trainer.state_dict(), undisturbed.state_dict())
 
 
 @pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 1e19), ("adam", 0.01)])
