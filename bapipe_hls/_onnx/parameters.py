@@ -29,6 +29,7 @@ class _Entry:
     verdict: Verdict | None = None
     init: Init = field(default_factory=Init)
     padding_row: int | None = None
+    first_user: Node | None = None
     parts: dict[str, list[Part]] = field(default_factory=dict)  # by layer
 
 
@@ -73,17 +74,36 @@ class Parameters:
             verdict = self._verdict(part.name, entry, use, node.proto.op_type)
             if entry.verdict is None:
                 self._check(part.name, entry.array, verdict, use, node)
+                entry.first_user = node
             elif Role.STATISTIC in (entry.verdict.role, verdict.role):
-                node.refuse(
-                    f"{part.name!r} holds running statistics and is also used by "
-                    f"{next(iter(entry.parts))!r}. A BatchNorm cannot be applied twice. If the "
-                    f"exporter merged equal tensors, {KEEP_ALL}"
-                )
+                self._check_shared(part.name, entry, verdict, node)
             if entry.verdict is None or (verdict.role is Role.TRAINED is not entry.verdict.role):
                 entry.verdict, entry.init = verdict, _init(entry.array, use)
             entry.parts.setdefault(node.name, []).append(part)
             if (row := self.exporter.padding_row(node.proto)) is not None and not part.steps:
                 entry.padding_row = row % len(entry.array)
+
+    def _check_shared(self, name: str, entry: _Entry, verdict: Verdict, node: Node) -> None:
+        """Only the calls of one BatchNorm may share running statistics."""
+        first = entry.first_user
+        assert first
+        assert entry.verdict
+        # Unless the file shows the tie, another scale or bias means another BatchNorm.
+        compared = slice(3 if self.exporter.shows_tie(name) else 1, 5)
+        if (
+            entry.verdict.role is not verdict.role
+            or first is node
+            or self._stored_operands(first)[compared] != self._stored_operands(node)[compared]
+        ):
+            node.refuse(
+                f"{name!r} holds running statistics, and {first.name!r} uses it too, but not as "
+                f"another call of the same BatchNorm. If the exporter merged equal tensors, "
+                f"{KEEP_ALL}"
+            )
+
+    def _stored_operands(self, node: Node) -> list[Weight | None]:
+        weights = [x.weight if isinstance(x, Known) else None for x in node.inputs]
+        return [x if x and any(map(self.is_stored, x.names)) else None for x in weights]
 
     def _verdict(self, name: str, entry: _Entry, use: Use, op_type: str) -> Verdict:
         if use.kind is Kind.STATISTIC and entry.settled is not _CONSTANT:

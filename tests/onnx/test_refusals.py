@@ -98,12 +98,12 @@ CASES = {
         ],
         {},
     ),
-    "cannot be applied twice": (
+    "not as another call of the same BatchNorm": (
         [
             node("BatchNormalization", ["x", *STATISTICS], ["h"]),
-            node("BatchNormalization", ["h", *STATISTICS], ["y"]),
+            node("BatchNormalization", ["h", "other", *list(STATISTICS)[1:]], ["y"]),
         ],
-        STATISTICS,
+        STATISTICS | {"other": normal(6)},
     ),
 }
 
