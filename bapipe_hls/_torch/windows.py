@@ -39,6 +39,25 @@ def _padded(
     return functional.pad(images, widths, value=fill), [0] * len(window)
 
 
+def _convolve(
+    images: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    padding: list[int],
+    groups: int,
+) -> Tensor:
+    """A CPU is never given a window of one place with a stride. With AVX2 and the channels last,
+    oneDNN's gradient of those filters can write outside its buffer, and corrupt the heap."""
+    sizes, strides, dilations = _columns(window)
+    if images.device.type == "cpu" and max(sizes) == 1 and max(strides) > 1:
+        if any(padding):
+            images = functional.pad(images, [x for x in padding[::-1] for _ in range(2)])
+        images = images[(..., *(slice(None, None, stride) for stride in strides))]
+        return _CONV[len(sizes)](images, filters, bias, groups=groups)
+    return _CONV[len(sizes)](images, filters, bias, strides, padding, dilations, groups)
+
+
 def conv(
     call: Call,
     mode: Mode,
@@ -48,7 +67,6 @@ def conv(
     bias: Tensor | None = None,
 ) -> Tensor:
     images, padding = _padded(call, x, operation.window, 0.0, pools=False)
-    _, strides, dilations = _columns(operation.window)
     bias = None if bias is None else bias.squeeze(0)
     filters = filters.squeeze(0)
     # On a CPU, pools are vectorised and oneDNN reorders less if the channels are last. Later layers
@@ -56,7 +74,7 @@ def conv(
     reorders = images.ndim == 4 and images.device.type == "cpu"
     if reorders and images.shape[1] <= _COLOURS:  # these are small, and the output follows them
         filters = filters.contiguous(memory_format=torch.channels_last)
-    out = _CONV[len(strides)](images, filters, bias, strides, padding, dilations, operation.groups)
+    out = _convolve(images, filters, bias, operation.window, padding, operation.groups)
     out = out.contiguous(memory_format=torch.channels_last) if reorders else out
     return torch.unflatten(out, 0, x.shape[:2])
 
@@ -77,7 +95,7 @@ def average_pool(call: Call, _: Mode, operation: ops.AveragePool, x: Tensor) -> 
         out = _AVERAGE_POOL[len(sizes)](images, sizes, strides, padding)
     else:
         even = images.new_full((channels, 1, *sizes), 1 / taps)
-        out = _CONV[len(sizes)](images, even, None, strides, padding, dilations, channels)
+        out = _convolve(images, even, None, operation.window, padding, channels)
     if images.shape[2:] != x.shape[3:] or any(
         w.pad_before or w.pad_after for w in operation.window
     ):
