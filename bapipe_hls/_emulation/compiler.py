@@ -20,20 +20,9 @@ _FAST_LEVELS = ("3", "2")
 # A checked kernel runs each action about once. With -Og it compiles in half the time and runs at a
 # quarter of the speed, which pays up to about this many cycles times the array's size.
 _BRIEF_WORK = 10**9
-# GCC vectorises the loops over lanes twice as well, and sooner, if it has neither unrolled them
-# first nor turned them into memcpy.
-_GCC = (
-    "-fdisable-tree-cunrolli",
-    "-fno-tree-loop-distribute-patterns",
-    "-fvect-cost-model=dynamic",
-    "--param=max-completely-peeled-insns=2000",
-    "--param=max-unswitch-insns=400",
-)
-# A whole vector is slow to load just after it was stored in halves, and a constant is quicker to
-# load than to build.
-_GCC_12_X86 = ("-mmove-max=256", "-mstore-max=256", "-mtune-ctrl=^inter_unit_moves_to_vec")
-_NATIVE = ("-march=native",)
-_TUNINGS = (_NATIVE + _GCC + _GCC_12_X86, _NATIVE + _GCC, _NATIVE, ())  # the first that is accepted
+# The first that is accepted. No flag here may tune the compiler's passes or its moves: with such
+# flags and AVX-512, g++ 12 stores aligned vectors to stack slots that it has not aligned.
+_TUNINGS = (("-march=native",), ())
 _ADVICE = (
     "Emulation needs g++ or clang++: install one (on Debian or Ubuntu, `apt install g++`), "
     "or set CXX to its path."
