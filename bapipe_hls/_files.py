@@ -1,14 +1,17 @@
 """Reading and writing users' files, with clear errors and nothing left half written."""
 
+import glob
 import io
 import json
 import os
 import secrets
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from bapipe_hls._errors import InputError, about
 
@@ -18,10 +21,11 @@ TEXT_LIMIT = 2**27  # bytes of a plan, a profile or a trace
 BINARY_LIMIT = 2**31  # of a bitstream
 _STREAM_LIMIT = 2**30  # a pipe or a device has no size, so it must be held to be counted
 _CHUNK = 2**20
+_NAME_KEPT = 48  # characters of a name that its partial file repeats, so that any name has room
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def explained(action: str) -> Iterator[None]:
     """Pathlib raises ValueError for a NUL in a name, and RuntimeError for a loop of links."""
     try:
         yield
@@ -31,7 +35,7 @@ def _explained(action: str) -> Iterator[None]:
 
 def read_bytes(path: Path, what: str, limit: int = BINARY_LIMIT) -> bytes:
     """A file of more than `limit` bytes is refused by its size, and a pipe once it passes it."""
-    with _explained(f"read the {what} {path}"), path.open("rb") as file:
+    with explained(f"read the {what} {path}"), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             return _drained(file, min(limit, _STREAM_LIMIT))
@@ -77,35 +81,124 @@ def check_output(path: Path | None, *inputs: Path | None) -> None:
     """Fails now, rather than after the work whose result `path` is to hold."""
     if path is None:
         return
-    with _explained(f"write {path}"):
-        if path.resolve().is_dir():
-            raise OSError("it is a folder. Give a file name")
-        if path.exists() and any(x and x.exists() and path.samefile(x) for x in inputs):
-            raise OSError("it is also an input. Give the output another name")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not _is_special(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise OSError(f"{folder} is not a folder that you can write to")
+    with explained(f"write {path}"):
+        if is_special(path):
+            _try_device(path)
+            return
+        target = _target(path)
+        for other in filter(None, inputs):
+            if target == other.resolve() or (target.exists() and _is_same(target, other)):
+                raise OSError("it is also an input. Give the output another name")
+        _try_file(target)
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return other.exists() and path.samefile(other)
+
+
+def is_special(path: Path) -> bool:
+    """A pipe or a device is written to, never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def _target(path: Path) -> Path:
+    """The file behind any links."""
+    target = path.resolve()
+    if target.is_dir():
+        raise OSError("it is a folder. Give a file name")
+    if not (folder := _nearest_folder(target)).is_dir():
+        raise OSError(f"{folder} is not a folder")
+    return target
+
+
+def _nearest_folder(target: Path) -> Path:
+    return next(parent for parent in target.parents if parent.exists())
+
+
+def _try_device(path: Path) -> None:
+    if not path.is_fifo():  # whose reader would take the closing for the end
+        with path.open("wb", buffering=0) as device:
+            device.write(b"")
+
+
+def _try_file(target: Path) -> None:
+    """By doing it in a scratch folder, since permission bits say little, least of all to root."""
+    folder = _nearest_folder(target)
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix=".", dir=folder)
+    except OSError as error:
+        raise OSError(
+            f"{folder} is not a folder that you can write to ({error.strerror})"
+        ) from None
+    with scratch:
+        trial = scratch.name / target.relative_to(folder)
+        trial.parent.mkdir(parents=True, exist_ok=True)
+        trial.write_bytes(b"\0")
+    if target.is_file():
+        # Linux asks whether the entry may be removed before it finds that this is no folder.
+        with suppress(NotADirectoryError):
+            target.rmdir()
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    check_output(path)
-    with _explained(f"write {path}"):
-        if _is_special(path):
-            path.write_bytes(content)
-        else:
-            _replace(path.resolve(), content)
+    with explained(f"write {path}"), replacing(path) as file:
+        file.write(content)
 
 
-def _is_special(path: Path) -> bool:
-    """A pipe or a device is written to, never replaced."""
-    return path.exists() and not path.is_file()
+@contextmanager
+def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+    """Whenever it is cut short, even by a power cut, the file is the old one or the new one.
 
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    It has the permissions of the old one from its first byte on; or, if there is none, of `like`.
+    """
+    if is_special(path):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = _target(path)
+    old = next((x for x in (target, like) if x and x.is_file()), None)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(8)}.partial")
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with os.fdopen(descriptor, "wb") as file:
+            if old:
+                _copy_permissions(old, partial)
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    with suppress(OSError):  # some file systems cannot
+        _sync_folder(target.parent)
+
+
+def remove_partials(path: Path) -> None:
+    """Those that a killed process left. The caller must be the only writer of `path`."""
+    target = path.resolve()
+    for partial in target.parent.glob(f".{glob.escape(target.name[:_NAME_KEPT])}.*.partial"):
+        partial.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """What cannot be kept makes the file more private, never less."""
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(OSError):
+        if new.stat().st_gid == status.st_gid:
+            shutil.copystat(old, new)  # with its access control list
+            os.utime(new)
+        else:  # the group's rights were given to another one, so this one gets everybody's
+            mode = stat.S_IMODE(status.st_mode)
+            new.chmod(mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

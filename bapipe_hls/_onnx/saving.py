@@ -15,6 +15,11 @@ _COUNTER, _MEAN = "num_batches_tracked", "running_mean"
 
 
 def with_values(model: Model, values: Mapping[str, Floats]) -> bytes:
+    serialised: bytes = trained_proto(model, values).SerializeToString()
+    return serialised
+
+
+def trained_proto(model: Model, values: Mapping[str, Floats]) -> onnx.ModelProto:
     """The user's own graph with `values` under the same tensor names."""
     proto, source = onnx.ModelProto(), model._source
     proto.CopyFrom(model._proto)
@@ -38,8 +43,7 @@ def with_values(model: Model, values: Mapping[str, Floats]) -> bytes:
     _store(
         proto, {name: numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()}
     )
-    serialised: bytes = proto.SerializeToString()
-    return serialised
+    return proto
 
 
 def _store(proto: onnx.ModelProto, tensors: dict[str, onnx.TensorProto]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._files import check_output, read_bytes, write_atomically
+from bapipe_hls._files import BINARY_LIMIT, check_output, read_bytes, write_atomically
 from bapipe_hls._project.rendering import Files
 from bapipe_host.manifest import ManifestError, parse_manifest
 
@@ -35,15 +35,15 @@ def write_project(folder: Path, files: Files) -> None:
 
 
 def _content(path: Path) -> bytes:
-    return read_bytes(path, "file")
+    return read_bytes(path, "file", BINARY_LIMIT)
 
 
 def untouched(folder: Path) -> set[str]:
     """The files that an earlier `generate` wrote there, and that are still as it left them."""
     try:
-        content = (folder / MANIFEST).read_bytes()
+        content = _content(folder / MANIFEST)
         manifest = parse_manifest(content)
-    except (OSError, ManifestError):
+    except (InputError, ManifestError):
         return set()
     itself = {MANIFEST} if manifest.to_json().encode() == content else set()
     return itself | {

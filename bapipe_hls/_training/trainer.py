@@ -12,7 +12,8 @@ from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
-from bapipe_hls._onnx.saving import state_of, with_values
+from bapipe_hls._onnx.saving import state_of, trained_proto
+from bapipe_hls._onnx.writing import write_model
 from bapipe_hls._pipeline.backend import Backend, Options
 from bapipe_hls._pipeline.batch import dropout_seed
 from bapipe_hls._planner.plan import Plan, checked_plan
@@ -214,7 +215,7 @@ class Trainer:
         """Writes the model's own ONNX graph with the trained values."""
         values = self._values()
         if self._pipeline.writes_files:
-            write_atomically(Path(path), with_values(self._model, values))
+            write_model(Path(path), trained_proto(self._model, values), inputs=self._model._files)
 
     def save_checkpoint(self, folder: PathLike) -> None:
         """Replaces the folder's checkpoint with the weights, statistics, optimizer and step."""
