@@ -11,6 +11,7 @@ from bapipe_hls._onnx.roles import Verdict
 from bapipe_hls._onnx.values import Array, compact
 
 KEEP_ALL = "export with torch.onnx.export(..., dynamo=True, optimize=False)"
+ABSENT = ""  # an argument of None, for which the exporter may have made a constant
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -38,7 +39,7 @@ class Exporter:
         graph, self.record = proto.graph, read_record(proto)
         signature = _metadata(graph.metadata_props, _SIGNATURE).partition("# outputs")[0]
         found = _ARGUMENT.findall(signature)
-        self._targets = {argument: target for argument, _, target in found}
+        self._targets = {"": ABSENT} | {argument: target for argument, _, target in found}
         self.kinds: dict[str, str] = {target: kind for _, kind, target in found}
         self.folded_from: dict[str, list[str]] = {}  # for what was folded from parameters
         self.blends: set[str] = set()  # those of them that came from several stored tensors
@@ -95,7 +96,7 @@ class Exporter:
     def call(self, node: onnx.NodeProto) -> tuple[str, list[str | None]]:
         """The torch function behind a node, and the names of those arguments that are stored."""
         match = _CALL.search(_metadata(node.metadata_props, _FX_NODE))
-        arguments = re.findall(r"%(\w+)", match[2]) if match else []
+        arguments = re.findall(r"%(\w+)|\bNone\b", match[2]) if match else []
         return match[1] if match else "", [self._targets.get(name) for name in arguments]
 
     def detaches(self, node: onnx.NodeProto) -> bool:

@@ -1,17 +1,15 @@
 """Undoes an exporter's merging and copying of parameters, where the file shows it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 
-from bapipe_hls._onnx.exporter import Exporter
+from bapipe_hls._onnx.exporter import ABSENT, Exporter
 from bapipe_hls._onnx.names import Names
-from bapipe_hls._onnx.values import Array
-
-Place = tuple[int, int]  # a node's position, and an input's
-Nodes = Mapping[int, onnx.NodeProto]
+from bapipe_hls._onnx.structure import STATISTICS, Nodes, Place
+from bapipe_hls._onnx.values import Array, is_uniform
 
 # For an operator and the torch function behind it, which argument each input is.
 _IN_ORDER = {position: position for position in range(5)}
@@ -29,13 +27,12 @@ _ARGUMENTS = {
     ("PRelu", "prelu"): _IN_ORDER,
     ("Transpose", "linear"): {0: 1},
 }
-_STATISTICS = (3, 4)
 
 
 @dataclass
 class Repairs:
     copies: dict[str, str] = field(default_factory=dict)  # new tensors, and what each was merged in
-    uses: dict[Place, str] = field(default_factory=dict)  # the inputs that read those
+    uses: dict[Place, str] = field(default_factory=dict)  # the inputs that read another tensor
     transposes: dict[str, str] = field(default_factory=dict)  # tensors that are another one, turned
 
     def rewired(self, position: int, node: onnx.NodeProto) -> onnx.NodeProto:
@@ -54,14 +51,15 @@ def find_repairs(
     """Also tells `exporter` what the new tensors are."""
     places: dict[str, list[Place]] = {}
     for position, node in nodes.items():
-        for index, name in enumerate(node.input):
-            if name in stored and stored[name].dtype.kind == "f":
-                places.setdefault(name, []).append((position, index))
+        if node.op_type != "Identity" or not exporter.merges_by_identity:
+            for index, name in enumerate(node.input):
+                if name in stored and stored[name].dtype.kind == "f":
+                    places.setdefault(name, []).append((position, index))
     repairs, names = Repairs(), Names(taken)
     for name, uses in places.items():
         if len(uses) > 1:
-            origins = {use: _origin(nodes[use[0]], use[1], exporter) for use in uses}
-            _untie(name, origins, nodes, exporter, repairs, names)
+            owners = _owners(name, is_uniform(stored[name]), uses, nodes, exporter)
+            _untie(name, owners, exporter, repairs, names)
     for name, (original, *others) in exporter.folded_from.items():
         copy = stored.get(repairs.copies.get(name, name))
         whole = stored.get(original) if not others else None
@@ -80,37 +78,62 @@ def _origin(node: onnx.NodeProto, index: int, exporter: Exporter) -> str | None:
         is_given = index in positions and positions[index] < len(arguments)
         if op_type == node.op_type and part in function and is_given:
             return arguments[positions[index]]
-    return None
+    name = node.input[index]
+    own = exporter.folded_from.get(name, [name])
+    is_cited = set(own) <= set(arguments) and list(node.input).count(name) == 1
+    return own[0] if is_cited else None
+
+
+def _owners(
+    name: str, uniform: bool, uses: list[Place], nodes: Nodes, exporter: Exporter
+) -> dict[Place, Hashable]:
+    """For each use, the module's tensor; or else a key that is the same for the uses of one tensor;
+    or None where nothing shows that it is not `name`."""
+    statistics = {
+        (position, index)
+        for position, index in uses
+        if nodes[position].op_type == "BatchNormalization" and index in STATISTICS
+    }
+    owners: dict[Place, Hashable] = {}
+    earlier: dict[Hashable, str | None] = {}
+    for place in uses:
+        node, index = nodes[place[0]], place[1]
+        origin = _origin(node, index, exporter)
+        if place in statistics and (arguments := exporter.call(node)[1]):
+            # A later call cites the earlier call's results, and not the module's buffers.
+            module = (*arguments[1:2], index) if any(arguments[1:2]) else None
+            key = module or (exporter.module_of(node), index)
+            origin = earlier[key] = origin or earlier.get(key)
+        if origin is not None or not (statistics and uniform):  # only fresh ones are equal
+            owners[place] = origin
+        elif len(statistics) < len(uses):  # no model trains a running statistic
+            owners[place] = place
+        else:
+            owners[place] = (*node.input[1:], index)
+    return owners
 
 
 def _untie(
-    name: str,
-    origins: Mapping[Place, str | None],
-    nodes: Nodes,
-    exporter: Exporter,
-    repairs: Repairs,
-    names: Names,
+    name: str, owners: Mapping[Place, Hashable], exporter: Exporter, repairs: Repairs, names: Names
 ) -> None:
-    is_statistic = {
-        nodes[node].op_type == "BatchNormalization" and index in _STATISTICS
-        for node, index in origins
-    }
-    own = exporter.folded_from.get(name, [name])
-    if all(origins.values()):
-        keeper = next((x for x in origins.values() if x in own), None)
-        made = {keeper: name} if keeper else {}
-        for place, origin in origins.items():
-            assert origin
-            if origin not in made:
-                is_folded = name in exporter.folded_from
-                made[origin] = names.new(f"{name}:{origin}" if is_folded else origin)
-                repairs.copies[made[origin]] = name
-                if made[origin] != origin:
-                    exporter.derive(made[origin], [origin])
-            if made[origin] != name:
-                repairs.uses[place] = made[origin]
-        exporter.confirmed_ties.update(made.values())
-    elif len(is_statistic) > 1:  # no model trains a running statistic, so these were merged
-        for place in list(origins)[1:]:
-            repairs.uses[place] = names.new(name)
-            repairs.copies[repairs.uses[place]] = name
+    own, found = exporter.folded_from.get(name, [name]), list(owners.values())
+    keeper = next((x for x in found if x in own), None)
+    if not any(isinstance(x, str) for x in found):
+        keeper = found[0]
+    made = {None: name, keeper: name}
+    for place, owner in owners.items():
+        if owner not in made:
+            wanted = name
+            if isinstance(owner, str) and owner != ABSENT:
+                wanted = f"{name}:{owner}" if name in exporter.folded_from else owner
+            made[owner] = names.new(wanted)
+            repairs.copies[made[owner]] = name
+            if isinstance(owner, str) and made[owner] != owner:
+                exporter.derive(made[owner], [owner])
+        if made[owner] != name:
+            repairs.uses[place] = made[owner]
+    exporter.confirmed_ties.update(
+        tensor
+        for owner, tensor in made.items()
+        if isinstance(owner, str) and (tensor != name or None not in found)
+    )

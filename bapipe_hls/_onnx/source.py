@@ -12,6 +12,7 @@ from bapipe_hls._onnx.damage import damage_warnings, lost_parameters
 from bapipe_hls._onnx.exporter import Exporter
 from bapipe_hls._onnx.folding import tensor_array
 from bapipe_hls._onnx.repairs import Repairs, find_repairs
+from bapipe_hls._onnx.reuse import rejoined
 from bapipe_hls._onnx.values import Array
 
 
@@ -39,16 +40,19 @@ def source_of(proto: onnx.ModelProto) -> Source:
     producers = structure.producers_of(graph)
     output, warnings = structure.choose_output(graph, producers)
     order = structure.running_order(graph, producers, output)
-    nodes = {position: graph.node[position] for position in order}
-    read = {output, *(name for node in nodes.values() for name in structure.sources_of(node))}
+    nodes, read = structure.needed({position: graph.node[position] for position in order}, output)
     stored = {t.name: tensor_array(t, _refuse) for t in graph.initializer if t.name in read}
+    exporter = Exporter(proto)
+    rejoining = Repairs(uses=rejoined(nodes, stored, exporter))
+    nodes, read = structure.needed({i: rejoining.rewired(i, x) for i, x in nodes.items()}, output)
+    stored = {name: array for name, array in stored.items() if name in read}
     inputs = [info for info in graph.input if info.name in read and info.name not in stored]
     if graph.sparse_initializer:
         raise InputError("It has sparse tensors. Export it with dense ones.")
     names = {*read, *producers, *(tensor.name for tensor in graph.initializer)}
 
-    exporter = Exporter(proto)
     repairs = find_repairs(nodes, stored, exporter, names)
+    repairs.uses = rejoining.uses | repairs.uses
     warnings += damage_warnings(nodes.values(), stored, exporter, repairs)
     if exporter.kinds and not lost_parameters(nodes.values(), stored, exporter, repairs):
         exporter.confirmed_ties.update(exporter.kinds)  # a merger would have lost one

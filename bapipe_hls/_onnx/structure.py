@@ -8,6 +8,10 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._onnx.limits import MAX_NODES
 from bapipe_hls._text import listed
 
+Place = tuple[int, int]  # a node's position, and an input's
+Nodes = Mapping[int, onnx.NodeProto]  # by position, in running order
+
+STATISTICS = (3, 4)  # among a BatchNormalization's inputs
 DEFAULT_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 # What classifiers add after their scores, and the input through which the scores come.
@@ -44,6 +48,16 @@ def sources_of(node: onnx.NodeProto) -> list[str]:
             names += (name for inner in attribute.g.node for name in sources_of(inner))
             names += (output.name for output in attribute.g.output)
     return [name for name in names if name]
+
+
+def needed(nodes: Nodes, output: str) -> tuple[Nodes, set[str]]:
+    """The nodes and the tensors that the output depends on."""
+    kept, read = {}, {output}
+    for position, node in reversed(list(nodes.items())):
+        if not read.isdisjoint(node.output):
+            kept[position] = node
+            read.update(sources_of(node))
+    return dict(reversed(kept.items())), read
 
 
 def name_of(node: onnx.NodeProto, position: int) -> str:

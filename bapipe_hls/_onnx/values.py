@@ -71,3 +71,8 @@ Value = Activation | Known
 def compact(array: Array) -> Array:
     """Without the copies that broadcasting has made, which take no memory until they are read."""
     return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])
+
+
+def is_uniform(array: Array) -> bool:
+    values = compact(array)
+    return not values.size or bool(values.min() == values.max())

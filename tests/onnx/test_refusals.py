@@ -103,7 +103,7 @@ CASES = {
             node("BatchNormalization", ["x", *STATISTICS], ["h"]),
             node("BatchNormalization", ["h", "other", *list(STATISTICS)[1:]], ["y"]),
         ],
-        STATISTICS | {"other": normal(6)},
+        STATISTICS | {"other": normal(6), "m": normal(6)},
     ),
 }
 

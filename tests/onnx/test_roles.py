@@ -278,7 +278,6 @@ def test_a_softmax_before_the_last_step_is_taken_is_applied_once(tmp_path):
 @pytest.mark.parametrize(
     ("body", "options", "warning"),
     [
-        (lambda m, x: m.fc(m.fc(x).tanh()), LEGACY, "will train apart"),
         (lambda m, x: x @ m.fc.weight.t() + m.fc.weight[0] + m.fc.bias, DYNAMO, "will train apart"),
         (lambda m, x: x @ (m.fc.weight * m.mask) + m.fc.bias, DYNAMO, "only the result will train"),
         (lambda m, x: x @ (m.fc.weight * m.mask), {}, "Taken as frozen: 'mask'"),
