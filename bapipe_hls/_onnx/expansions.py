@@ -1,4 +1,4 @@
-"""Nodes that stand for other nodes: a branch on a size, an item of a split, and a scaler."""
+"""Nodes that stand for other nodes: a branch on a size, an item of a split, and scikit-learn's."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -58,7 +58,7 @@ def item_of_split(node: Node, split: Node, make: Maker) -> Iterator[Named]:
         yield node.name, make_node("Slice", inputs, node.proto.output)
 
 
-def scaler(node: Node, make: Maker) -> Iterator[Named]:
+def _scaler(node: Node, make: Maker) -> Iterator[Named]:
     """scikit-learn's StandardScaler, which is fitted and not trained."""
     try:
         offset, scale = (
@@ -69,3 +69,28 @@ def scaler(node: Node, make: Maker) -> Iterator[Named]:
     centred = make.result()
     yield node.name, make_node("Sub", [node.input(0).name, make.constant(offset)], [centred])
     yield node.name, make_node("Mul", [centred, make.constant(scale)], node.proto.output)
+
+
+def _columns(node: Node, make: Maker) -> Iterator[Named]:
+    """Those that a ColumnTransformer or a feature selector picks."""
+    positions = make.constant(np.array(node.setting(1) or [], np.int64))
+    yield (
+        node.name,
+        make_node("Gather", [node.input(0).name, positions], node.proto.output, axis=-1),
+    )
+
+
+def _linear_model(node: Node, make: Maker) -> Iterator[Named]:
+    node.refuse(
+        "it keeps its weights in attributes. Convert again with "
+        'black_op={"LinearClassifier", "LinearRegressor", "Normalizer"}'
+    )
+
+
+ML_DOMAIN = "ai.onnx.ml"
+ML_OPERATORS: dict[str, Callable[[Node, Maker], Iterator[Named]]] = {
+    "ArrayFeatureExtractor": _columns,
+    "LinearClassifier": _linear_model,
+    "LinearRegressor": _linear_model,
+    "Scaler": _scaler,
+}

@@ -53,6 +53,7 @@ class Exporter:
         self.marks |= dict.fromkeys(self.record.frozen if self.record else (), _NO_GRADIENT)
         self.from_torch = proto.producer_name == "pytorch"
         self.from_tensorflow = proto.producer_name == "tf2onnx"
+        self.from_scikit_learn = proto.producer_name == "skl2onnx"
         self.is_dynamo = bool(self.kinds or (self.from_torch and graph.metadata_props))
         self.confirmed_ties: set[str] = set()
         self._aliases: dict[str, list[str]] = {}

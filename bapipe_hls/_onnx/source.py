@@ -11,6 +11,7 @@ from bapipe_hls._onnx import structure
 from bapipe_hls._onnx.damage import damage_warnings, lost_parameters
 from bapipe_hls._onnx.exporter import Exporter
 from bapipe_hls._onnx.folding import tensor_array
+from bapipe_hls._onnx.preprocessing import keras_marks, pipeline_marks
 from bapipe_hls._onnx.repairs import Repairs, find_repairs
 from bapipe_hls._onnx.reuse import rejoined
 from bapipe_hls._onnx.values import Array
@@ -51,6 +52,10 @@ def source_of(proto: onnx.ModelProto) -> Source:
         raise InputError("It has sparse tensors. Export it with dense ones.")
     names = {*read, *producers, *(tensor.name for tensor in graph.initializer)}
 
+    if exporter.from_scikit_learn:
+        exporter.marks |= pipeline_marks(nodes.values(), stored)
+    if exporter.from_tensorflow:
+        exporter.marks |= keras_marks(stored)
     repairs = find_repairs(nodes, stored, exporter, names)
     repairs.uses = rejoining.uses | repairs.uses
     warnings += damage_warnings(nodes.values(), stored, exporter, repairs)

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import onnx
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._onnx.expansions import Maker, Named, chosen_branch, item_of_split, scaler
+from bapipe_hls._onnx.expansions import (
+    ML_DOMAIN,
+    ML_OPERATORS,
+    Maker,
+    Named,
+    chosen_branch,
+    item_of_split,
+)
 from bapipe_hls._onnx.folding import VALUE_IGNORED, Folder
 from bapipe_hls._onnx.layers import Layers
 from bapipe_hls._onnx.names import Names
@@ -19,7 +26,6 @@ from bapipe_hls._onnx.values import Activation, Array, Value
 
 # These would fold to one draw, where the model means a new one each time, or might never end.
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence", "Optional")
-_SCALER = ("ai.onnx.ml", "Scaler")
 
 
 class Problem(NamedTuple):
@@ -68,7 +74,9 @@ class Trace:
                 raise InputError(f"Node {name!r} ({kind}) reads {source!r}, which nothing makes.")
         active = any(self._is_active(x) for i, x in enumerate(sources) if i != ignored)
         expands = (
-            bool(split) or kind in ("If", "SplitToSequence") or (proto.domain, kind) == _SCALER
+            bool(split)
+            or kind in ("If", "SplitToSequence")
+            or (proto.domain == ML_DOMAIN and kind in ML_OPERATORS)
         )
         foreign = proto.domain not in DEFAULT_DOMAINS
         try:
@@ -117,7 +125,9 @@ class Trace:
             self._splits[node.proto.output[0]], self._lost[node.proto.output[0]] = node, True
             return []
         make = Maker(constant, result)
-        return list(item_of_split(node, split, make) if split else scaler(node, make))
+        if split:
+            return list(item_of_split(node, split, make))
+        return list(ML_OPERATORS[node.proto.op_type](node, make))
 
     def _check(self, node: Node) -> None:
         """Readers may then trust the number of inputs and the type of each attribute."""

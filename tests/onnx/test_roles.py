@@ -308,3 +308,25 @@ def test_names_and_damage_from_keras_and_paddle(tmp_path):
     assert result.trained == list(tensors)
     assert "folded BatchNorm into 'scale'" in result.warnings[0]
     assert "No layer has a bias" in result.warnings[1]
+
+
+def test_keras_preprocessing_is_frozen_wherever_it_stands(tmp_path):
+    """The names are those of tf2onnx, and the last two layers were renamed."""
+    steps = {
+        "net/dense/Cast/ReadVariableOp:0": "MatMul",
+        "net/normalization_1/add:0": "Add",
+        "net/normalization/mul/ReadVariableOp:0": "Mul",
+        "ConstantFolding/net/whiten/truediv_recip:0": "Mul",
+        "net/to_metres/Cast_1/x:0": "Add",
+    }
+    nodes = [
+        node(op_type, ["xabcd"[i], name], ["abcdy"[i]])
+        for i, (name, op_type) in enumerate(steps.items())
+    ]
+    tensors = {name: normal(4, 4) if "dense" in name else normal(4) for name in steps}
+    proto = onnx.load(write_graph(tmp_path / "m.onnx", nodes, [1, 4], tensors))
+    proto.producer_name = "tf2onnx"
+    onnx.save(proto, tmp_path / "m.onnx")
+    result = inspected(bp.load(tmp_path / "m.onnx"))
+    assert result.trained == [name for name in steps if "ReadVariableOp" in name]
+    assert result.warnings == []
