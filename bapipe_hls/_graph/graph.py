@@ -4,6 +4,7 @@ The graph says what happens to one sample: a shape is the one that ONNX would gi
 batch size of 1, wherever in it the batch lies. Backends put an axis of samples in front.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,6 +37,11 @@ class Layer:
         """Whether it is a BatchNorm that uses each micro-batch's own, unless all are frozen."""
         return isinstance(self.operation, BatchNorm) and not self.operation.held
 
+    @property
+    def needs_pairs(self) -> bool:
+        """Whether it takes statistics to which a sample adds only one value a channel."""
+        return self.takes_statistics and math.prod(self.shape) == self.shape[1]
+
     def optional(self, position: int) -> Operand | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -67,6 +73,10 @@ class Graph:
     @property
     def has_batchnorm(self) -> bool:
         return any(layer.takes_statistics for layer in self.layers)
+
+    @property
+    def needs_pairs(self) -> bool:
+        return any(layer.needs_pairs for layer in self.layers)
 
     @cached_property
     def momenta(self) -> dict[str, float]:

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
+from bapipe_hls._errors import InputError
 from bapipe_host.packing import Array
 
 IGNORED_LABEL = -100  # as in torch
@@ -30,6 +32,21 @@ class Batch:
             return np.full(len(self), 1 / self.targets.size)
         counts = self.targets != IGNORED_LABEL
         return np.asarray(counts / max(counts.sum(), 1))
+
+
+def micro_batches_in(total: int, samples: int, needs_pairs: bool = False) -> list[slice]:
+    """Runs of `samples` each, of which the last may be short. If BatchNorm `needs_pairs`, a lone
+    last sample is joined by the one before it: 17 samples go as 15 and 2, not as 16 and 1."""
+    starts = list(range(0, total, samples))
+    if needs_pairs and total - starts[-1] == 1:
+        if total == 1 or samples <= 2:
+            raise InputError(
+                f"A batch of {total} leaves one sample alone in a micro-batch of {samples}, where "
+                "BatchNorm would see one value a channel. Add or leave out a sample, or plan with "
+                "larger micro-batches or --batchnorm frozen."
+            )
+        starts[-1] -= 1
+    return [slice(*ends) for ends in pairwise([*starts, total])]
 
 
 def dropout_seed(seed: int, step: int) -> int:

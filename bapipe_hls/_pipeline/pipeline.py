@@ -12,14 +12,13 @@ from functools import partial
 import numpy as np
 
 from bapipe_hls._pipeline.backend import Prediction, Report, Tensors
-from bapipe_hls._pipeline.batch import Batch
+from bapipe_hls._pipeline.batch import Batch, micro_batches_in
 from bapipe_hls._pipeline.crew import Crew, Place
 from bapipe_hls._pipeline.executor import Links, Walk
 from bapipe_hls._pipeline.peers import Peers
 from bapipe_hls._pipeline.state import StageStates
 from bapipe_hls._pipeline.timeline import logged_times, measured_events
 from bapipe_hls._primitives.optimizers import step_scalars
-from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import Event
@@ -73,10 +72,12 @@ class Pipeline(StageStates):
     def accumulate(self, batch: Batch, seed: int) -> Report:
         """Micro-batches that a short batch does not reach are left out."""
         self._step_start = time.perf_counter()
-        count = ceil_div(len(batch), self.samples)
+        port, weights = self._manifest.batchnorm, batch.target_weights(self._manifest.loss)
+        runs = micro_batches_in(len(batch), self.samples, port is not None and port.needs_pairs)
+        count, parts = len(runs), [(batch[run], weights[run]) for run in runs]
         lists = [[x for x in actions if x.micro_batch < count] for actions in self._actions]
         self._ran = [len(micro_batches_of(actions)) for actions in lists]
-        submit = partial(self._submit, batch, batch.target_weights(self._manifest.loss), seed)
+        submit = partial(self._submit, parts, seed)
 
         def run(index: int, links: Links) -> Array:
             stage = self._crew.drivers[index]
@@ -91,32 +92,31 @@ class Pipeline(StageStates):
 
     def _submit(
         self,
-        batch: Batch,
-        weights: Array,
+        parts: Sequence[tuple[Batch, Array]],
         seed: int,
         index: int,
         kind: Kind,
         micro_batch: int,
         sent: Array | None,
     ) -> None:
+        """`parts` are the micro-batches, each with its targets' weights."""
         message = sent
         is_first, is_last = (self._replicated or index == end for end in (0, len(self._images) - 1))
         if kind is Kind.FORWARD and (is_first or is_last):
-            samples = self._samples_of(micro_batch)
-            part, message = batch[samples], self._images[index].blank_message("forward")
+            part, weights = parts[micro_batch]
+            message = self._images[index].blank_message("forward")
             if is_first:
                 for name, placement in self._ports.training_inputs.items():
                     put_samples(message, placement, part.inputs[name])
+                if port := self._manifest.batchnorm:
+                    window(message, port.shares)[: len(part)] = 1 / len(part)
             elif sent is not None:
                 message[: len(sent)] = sent
             if is_last:
                 put_samples(message, self._ports.targets, part.targets)
-                put_samples(message, self._ports.target_weights, weights[samples])
+                put_samples(message, self._ports.target_weights, weights)
                 window(message, self._ports.target_weights)[len(part) :] = 0
         self._crew.drivers[index].submit(kind.value, message, micro_batch, seed)
-
-    def _samples_of(self, micro_batch: int) -> slice:
-        return slice(micro_batch * self.samples, (micro_batch + 1) * self.samples)
 
     def step_optimizer(self, lr: float, weight_decay: float, step: int) -> list[int]:
         return self.update(step_scalars(self._manifest.optimizer, lr, weight_decay, step))
@@ -142,6 +142,7 @@ class Pipeline(StageStates):
     def predict(self, inputs: Tensors) -> Array:
         total, placement = len(next(iter(inputs.values()))), self._ports.prediction
         last = 0 if self._replicated else len(self._images) - 1
+        runs = micro_batches_in(total, self.samples)
         none = np.empty((0, *placement.shape[1:]), np.float32)
 
         def submit(index: int, _: Kind, micro_batch: int, message: Array | None) -> None:
@@ -149,7 +150,7 @@ class Pipeline(StageStates):
             if index == 0:
                 message = self._images[0].blank_message("predict")
                 for name, place in self._ports.prediction_inputs.items():
-                    put_samples(message, place, inputs[name][self._samples_of(micro_batch)])
+                    put_samples(message, place, inputs[name][runs[micro_batch]])
             slot = micro_batch % self._per_round if stage.manifest.receivers else 0
             stage.submit("predict", message, slot)
 
@@ -169,7 +170,7 @@ class Pipeline(StageStates):
             )
             return np.concatenate(outputs)
 
-        passes = [Action(Kind.FORWARD, m) for m in range(ceil_div(total, self.samples))]
+        passes = [Action(Kind.FORWARD, m) for m in range(len(runs))]
         starts = range(0, len(passes), self._per_round)
         rounds = (self._crew.run(partial(run, passes[at : at + self._per_round])) for at in starts)
         return np.concatenate([none, *(results[last] for results in rounds)])[:total]

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bapipe_hls._primitives.builder import lane_of, spread_over
 from bapipe_hls._primitives.ir import (
     Access,
     Index,
@@ -106,12 +107,15 @@ class _Tape:
 
     def _standardised_terms(self, forward: Primitive) -> Iterator[Primitive]:
         """What the general rules would give through the mean and the variance, in half the passes
-        over x: two sums, and then upstream * scale + x * slope + intercept."""
+        over x: two sums, and then upstream * scale + x * slope + intercept.
+
+        Padding has no upstream gradient, so the sums need no mask. Its slope and intercept are
+        zero, so it passes none on."""
         if forward.out.buffer not in self.gradients:
             return
         assert forward.standardises
         upstream = forward.out.over(self.gradients[forward.out.buffer])
-        (x, scale, offset), (negated_mean, inverse) = forward.inputs, forward.standardises
+        (x, scale, offset), (negated_mean, inverse, shares) = forward.inputs, forward.standardises
         everywhere, channels = forward.extents, forward.extents_of(scale.loops)
 
         def term(extents: tuple[int, ...], out: Access, *operands: Operand) -> Primitive:
@@ -127,9 +131,18 @@ class _Tape:
         for source, share in ((scale, dot), (offset, total)):
             if source.buffer in self._varying:
                 yield term(channels, source, share, 1.0)
-        each = value(scale, -math.prod(channels) / math.prod(everywhere))
+        count = math.prod(everywhere[1:] if shares else everywhere) // math.prod(channels)
+        each = value(scale, -1 / count)
         slope = value(value(value(negated_mean, total, dot), inverse), value(each, inverse))
         intercept = value(negated_mean, slope, value(total, each))
+        if shares:
+            by_sample = forward.extents_of(scale.loops | shares.loops)
+            like = spread_over(
+                lane_view(by_sample, lane_of([x.view]), self._store.lanes), everywhere
+            )
+            slope, intercept = (
+                value(y, shares, over=by_sample, like=like) for y in (slope, intercept)
+            )
         yield term(everywhere, x, value(x, slope, intercept, over=everywhere, like=x), 1.0)
         yield term(everywhere, x, upstream, scale)
 

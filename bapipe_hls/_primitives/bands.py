@@ -18,7 +18,7 @@ from bapipe_hls._primitives.tier import Tier
 from bapipe_hls._primitives.views import Home, divisors, round_up
 
 Counts = tuple[int, ...]  # of bands along each loop that may be cut
-_OPERANDS = 4  # a turn should have room for this many of its largest
+OPERANDS = 4  # a turn should have room for this many of its largest
 _FEWEST_ROWS = 48  # with fewer, the array spends too long on loading tiles
 _MOST_ROOM = 3  # times the plan's, for layers whose weights leave the chip nearly empty
 _TYPICAL_WORDS = 2  # the array's size
@@ -190,7 +190,7 @@ def _own_counts(choice: _Choice, room: int, least_room: int) -> Counts:
     if p.op is Op.PRODUCT and p.adds_to_out:
         counts = choice.quickest(room, least_room)
     elif p.op is not Op.PRODUCT and p.inputs:
-        counts = choice.fewest(room, _OPERANDS)
+        counts = choice.fewest(room, OPERANDS)
     if counts is None and (counts := choice.fewest(room)) is None:
         raise BandError(f"A layer's {p.note!r} cannot be cut into bands of {room:,} values.")
     return counts

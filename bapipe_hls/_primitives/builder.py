@@ -24,6 +24,7 @@ from bapipe_hls._primitives.ir import (
     Operand,
     Primitive,
     Scan,
+    Statistics,
     along,
     whole,
 )
@@ -50,6 +51,7 @@ class Builder:
         self.windows: dict[str, WindowAxis] = {}  # for the inputs that the host sends as windows
         self.views: dict[str, View] = {}
         self.recorded: list[Primitive] = []
+        self.shares: View | None = None  # see `expect_padding`
         self._ports, self._layers = model.inputs, model.layers
         self._arranged: dict[tuple[View, int], View] = {}
 
@@ -57,6 +59,24 @@ class Builder:
         """What was recorded since the last call."""
         taken, self.recorded = tuple(self.recorded), []
         return taken
+
+    def expect_padding(self) -> None:
+        """The host then sends each sample's share in BatchNorm's statistics: one over the number of
+        real samples, or zero for padding. The first sample is real, and padding repeats it."""
+        self.shares = self._for_each_sample(1)
+
+    def _for_each_sample(self, rank: int) -> View:
+        """It stays on chip, where a band of any number of samples can read it."""
+        view = self.new((self.samples, *(1,) * (rank - 1)), 0)
+        self.store.tier.pinned.add(view.buffer)
+        return view
+
+    def shares_of(self, x: View) -> View | None:
+        """To be broadcast against `x`. None if it holds no padding."""
+        if self.shares is None or x.shape[0] == 1:
+            return None
+        rest = len(x.shape) - 1
+        return replace(self.shares, shape=(self.samples, *(1,) * rest), strides=(1, *(0,) * rest))
 
     @contextmanager
     def scanning(self, axis: int, steps: int) -> Iterator[None]:
@@ -205,8 +225,27 @@ class Builder:
         views = [operand for operand in operands if isinstance(operand, View)]
         out = out or self.new(_common_shape(views), lane_of(views))
         accesses = _broadcast(operands, out.shape)
-        self.recorded.append(Primitive(op, out.shape, whole(out), accesses, note, draw=draw))
+        primitive = Primitive(op, out.shape, whole(out), accesses, note, draw=draw)
+        if draw and (shares := self.shares_of(out)):
+            self._draw_with_padding(primitive, shares)
+        else:
+            self.recorded.append(primitive)
         return out
+
+    def _draw_with_padding(self, dropout: Primitive, shares: View) -> None:
+        """Padding gets the first sample's mask, and so stays a copy of it. Otherwise it would be a
+        sample that the statistics know nothing of, and each BatchNorm could magnify it until it
+        overflowed, or took the real samples' digits in a block that shares an exponent."""
+        out, note, (ratio, _, scale) = dropout.out.view, dropout.note, dropout.operands
+        assert isinstance(scale, float)
+        rank, lane = len(out.shape), lane_of([out])
+        real = self.map(note, Op.IF_GREATER, shares, 0.0, scale, out=self._for_each_sample(rank))
+        padding = self.map(note, Op.IF_EQUAL, shares, 0.0, 1.0, out=self._for_each_sample(rank))
+        first, own = self.new((1, *out.shape[1:]), lane), self.new(out.shape, lane)
+        operands = (ratio, 0.0, spread_over(real, out.shape))
+        self.recorded.append(replace(dropout, extents=first.shape, out=whole(first)))
+        self.recorded.append(replace(dropout, out=whole(own), operands=operands))
+        self.map(note, Op.MULTIPLY_ADD, first, padding, own, out=out)
 
     def fma(self, note: str, a: View | float, b: View | float, c: View | float = 0.0) -> View:
         return self.map(note, Op.MULTIPLY_ADD, a, b, c)
@@ -231,11 +270,20 @@ class Builder:
         self.recorded[-1] = replace(self.recorded[-1], by_max=True)
         return out
 
+    def squares(self, note: str, axes: Sequence[int], x: View) -> View:
+        """Their sum over the samples and more, each sample's by its share. It has no gradient."""
+        out, shares = self.reduce(note, axes, Op.SQUARE, x), self.shares_of(x)
+        self.recorded[-1] = replace(
+            self.recorded[-1], shares=shares and spread_over(shares, x.shape)
+        )
+        return self.detached(out)
+
     def standardised(self, x: View, scale: View, offset: View, statistics: Sequence[View]) -> View:
-        """x * scale + offset. `statistics` are those that `Primitive.standardises` names."""
-        out = self.fma("normalise", x, scale, offset)
+        """x * scale + offset. `statistics` are minus x's mean, and one over its deviation."""
+        out, shares = self.fma("normalise", x, scale, offset), self.shares_of(x)
         mean, inverse = (spread_over(view, out.shape) for view in statistics)
-        self.recorded[-1] = replace(self.recorded[-1], standardises=(mean, inverse))
+        taken = Statistics(mean, inverse, shares and spread_over(shares, out.shape))
+        self.recorded[-1] = replace(self.recorded[-1], standardises=taken)
         return out
 
     def detached(self, last: View) -> View:

@@ -151,6 +151,14 @@ class Bands(NamedTuple):
 _NO_BANDS = Bands()
 
 
+class Statistics(NamedTuple):
+    """What a BatchNorm has taken from its micro-batch."""
+
+    negated_mean: Access
+    inverse_deviation: Access
+    shares: Access | None  # each sample's part in them, where some samples may be padding
+
+
 @dataclass(frozen=True, slots=True)
 class Primitive:
     op: Op
@@ -165,9 +173,11 @@ class Primitive:
     padding_row: int | None = None  # lookups only: nothing is added to this row
     scan: Scan | None = None
     bands: Bands = _NO_BANDS
-    # For x * scale + offset, where those two hold x's own mean and deviation as constants: minus
-    # that mean, and one over that deviation. The gradient of x then allows for them.
-    standardises: tuple[Access, Access] | None = None
+    # For x * scale + offset, where those two hold x's own mean and deviation as constants. The
+    # gradient of x then allows for them.
+    standardises: Statistics | None = None
+    # For a sum over the samples: a factor on each one's part. `spread` makes it an operand.
+    shares: Access | None = None
 
     @property
     def inputs(self) -> list[Access]:

@@ -35,10 +35,11 @@ class Pass:
     inputs: Mapping[str, View]
     output: View
     windows: Mapping[str, WindowAxis]
+    shares: View | None = None  # of the samples in BatchNorm's statistics; they come as inputs do
 
     @cached_property
     def cuts(self) -> Cuts:
-        given = [view.buffer for view in self.inputs.values()]
+        given = [view.buffer for view in (*self.inputs.values(), self.shares) if view]
         return _crossings(self.layers, given, self.output.buffer)
 
 
@@ -118,12 +119,14 @@ def build_network(
     tolerant = tolerant_layers(graph) if recipe.block_float and band_values else ()
     store = Store(graph, lanes, Tier(band_values, state_in_dram, tolerant))
     build = Builder(graph, store, samples, True, trains_batchnorm(graph, recipe))
+    if build.batch_statistics and samples > 1:
+        build.expect_padding()
     scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
     layers = _by_layer(build, graph, scores.fused if scores else {})
     loss = add_loss(build, build.views[graph.output_name], scores.axis if scores else None)
     layers[-1] += build.take()
     forward, backward = _fitted(graph, [layers, differentiate(layers, loss.value, store)], store)
-    training = Pass(forward, build.inputs, store.loss, build.windows)
+    training = Pass(forward, build.inputs, store.loss, build.windows, build.shares)
     return Network(graph, recipe, samples, store, training, loss.targets, loss.weights, backward)
 
 
@@ -145,9 +148,10 @@ def _fitted(
     graph: Graph, passes: Sequence[ByLayer], store: Store, exact: Sequence[Buffer] = ()
 ) -> list[ByLayer]:
     """With reductions spread over the lanes, and large tensors cut into bands."""
-    spreads = [[[x for p in layer for x in spread(p, store.lanes)] for layer in y] for y in passes]
-    store.tier.halve(graph, spreads, exact)
-    layers, count = banded(chain(*spreads), store.tier, store.lanes), len(graph.layers)
+    tier, lanes = store.tier, store.lanes
+    spreads = [[[x for p in layer for x in spread(p, lanes, tier)] for layer in y] for y in passes]
+    tier.halve(graph, spreads, exact)
+    layers, count = banded(chain(*spreads), tier, lanes), len(graph.layers)
     return [layers[first : first + count] for first in range(0, len(layers), count)]
 
 

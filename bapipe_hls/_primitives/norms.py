@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph import operations as ops
@@ -38,7 +39,7 @@ def reduction(build: Builder, layer: Layer, operation: ops.Reduce) -> View:
 
 def check_statistics(layer: Layer, samples: int) -> None:
     """For a BatchNorm that takes them from its micro-batch."""
-    if samples * math.prod(layer.shape) == layer.shape[1]:
+    if samples == 1 and layer.needs_pairs:
         raise InputError(
             f"BatchNorm {layer.name!r} would see one value a channel in each micro-batch. "
             "Use larger micro-batches, or --batchnorm frozen."
@@ -51,14 +52,18 @@ def batch_norm(build: Builder, layer: Layer, operation: ops.BatchNorm) -> View:
     gain, shift, mean, variance = (per_channel(build, weight, x) for weight in layer.inputs[1:])
     own = build.batch_statistics and not operation.held
     if own:
-        axes = [axis for axis in range(len(x.shape)) if axis != CHANNELS]
-        count = _count(x, axes)
         check_statistics(layer, x.shape[0])
-        negated = build.detached(build.reduce("mean", axes, Op.MULTIPLY_ADD, x, -1 / count))
-        squares = _squared_deviations(build, x, negated, axes, layer)
+        axes, shares = (
+            [axis for axis in range(len(x.shape)) if axis != CHANNELS],
+            build.shares_of(x),
+        )
+        count = _count(x, axes[1:] if shares else axes)  # shares have divided by the samples
+        negated = _negated_mean(build, x, axes, count)
+        squares = _squared_deviations(build, x, negated, axes, count, layer)
         padded = build.fma("add epsilon", squares, 1 / count, operation.epsilon)
-        _track(build, mean, negated, -1.0, operation.momentum)
-        _track(build, variance, squares, 1 / (count - 1), operation.momentum)  # unbiased, as torch
+        share = 1 - operation.momentum
+        _track(build, mean, negated, -share, operation.momentum)
+        _track(build, variance, squares, _unbiased(build, share, count, shares), operation.momentum)
     else:
         negated = build.fma("mean", mean, -1.0)
         padded = build.fma("add epsilon", variance, 1.0, operation.epsilon)
@@ -70,25 +75,38 @@ def batch_norm(build: Builder, layer: Layer, operation: ops.BatchNorm) -> View:
     return build.fma("normalise", x, scale, offset)
 
 
+def _negated_mean(build: Builder, x: View, axes: Sequence[int], count: int) -> View:
+    shares = build.shares_of(x)
+    total = build.detached(build.reduce("mean", axes, Op.MULTIPLY_ADD, x, shares or -1 / count))
+    return build.fma("mean", total, -1 / count) if shares else total
+
+
+def _unbiased(build: Builder, factor: float, count: int, shares: View | None) -> View | float:
+    """`factor` over one less than the number of values, which is how torch tracks the variance."""
+    if shares is None:
+        return factor / (count - 1)
+    first = replace(shares, shape=(1,) * len(shares.shape))
+    return build.map("unbiased", Op.DIVIDE, factor, build.fma("unbiased", first, -1.0, count))
+
+
 def _squared_deviations(
-    build: Builder, x: View, negated_mean: View, axes: Sequence[int], layer: Layer
+    build: Builder, x: View, negated_mean: View, axes: Sequence[int], count: int, layer: Layer
 ) -> View:
     """A sum of plain squares needs no second trip to DRAM. Taking the mean's share from it cancels
     digits, but fewer than x has lost if it is bf16."""
     tier = build.store.tier
     if layer.name not in tier.tolerant or not tier.holds(x.buffer):
         centred = build.detached(build.fma("centre", x, 1.0, negated_mean))
-        return build.reduce("variance", axes, Op.SQUARE, centred)
-    squares = build.detached(build.reduce("variance", axes, Op.SQUARE, x))
-    total = build.fma("variance", negated_mean, -_count(x, axes))
+        return build.squares("variance", axes, centred)
+    squares, total = build.squares("variance", axes, x), build.fma("variance", negated_mean, -count)
     return build.map("variance", Op.MAXIMUM, build.fma("variance", total, negated_mean, squares), 0)
 
 
-def _track(build: Builder, running: View, observed: View, scale: float, kept: float) -> None:
+def _track(build: Builder, running: View, observed: View, scale: View | float, kept: float) -> None:
     pending = build.store.partner(running)
     if pending is None:  # the file computes these statistics, so it has no place for new ones
         return
-    share = build.fma("running statistics", observed, scale * (1 - kept))
+    share = build.fma("running statistics", observed, scale)
     build.map("running statistics", Op.MULTIPLY_ADD, pending, kept, share, out=pending)
 
 

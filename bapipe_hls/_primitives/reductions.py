@@ -8,7 +8,9 @@ import math
 from dataclasses import replace
 
 from bapipe_hls._graph.weights import resized
+from bapipe_hls._primitives.bands import OPERANDS
 from bapipe_hls._primitives.ir import Access, Index, Op, Operand, Primitive, access, along
+from bapipe_hls._primitives.tier import Tier
 from bapipe_hls._primitives.views import ceil_div, divisors, lane_view
 
 # Covers the slowest reported float adder (11 stages), a memory's read and write, and their muxes.
@@ -16,9 +18,12 @@ REUSE_DISTANCE = 16
 # About what one more instruction costs, in cycles.
 _OVERHEAD = 64
 _WIDEST_WORDS = 4  # of any vector unit
+_FEWEST_TERMS = 16  # in each of a sample's own partial sums, so that they take little memory
 
 
-def spread(primitive: Primitive, lanes: int) -> list[Primitive]:
+def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
+    if primitive.shares:
+        return _by_sample(primitive, primitive.shares, lanes, tier)
     reduced = primitive.reduced
     if primitive.op in (Op.PRODUCT, Op.LOOKUP) or not reduced:
         return [primitive]
@@ -41,12 +46,34 @@ def spread(primitive: Primitive, lanes: int) -> list[Primitive]:
         rows *= ceil_div(primitive.extents[lane], _WIDEST_WORDS * lanes)
     loop, ways = _best_split(primitive, others, rows)
     if ways > 1:
-        inner = len(primitive.extents)
-        extents = [*primitive.extents, ways]
-        extents[loop] //= ways
-        primitive = primitive.substituted({loop: Index(((loop, ways), (inner, 1)))}, extents)
-        apart.append(inner)
+        apart.append(len(primitive.extents))
+        primitive = _dealt(primitive, loop, ways)
     return _in_two(primitive, kept + apart, lane, lanes) if apart else [primitive]
+
+
+def _dealt(primitive: Primitive, loop: int, ways: int) -> Primitive:
+    """With a new last loop, which takes that many steps of `loop` at a time."""
+    extents = (*resized(primitive.extents, loop, primitive.extents[loop] // ways), ways)
+    return primitive.substituted({loop: Index(((loop, ways), (len(extents) - 1, 1)))}, extents)
+
+
+def _by_sample(primitive: Primitive, shares: Access, lanes: int, tier: Tier) -> list[Primitive]:
+    """The first part keeps the samples apart too, and the second weights them as it adds them."""
+    lane, (x,) = primitive.out.lane_loop, primitive.inputs
+    assert lane is not None
+    samples = together = primitive.extents[0]
+    if tier.band_values and tier.holds(x.buffer):
+        together = min(samples, max(1, samples * tier.band_values // (OPERANDS * x.buffer.size)))
+    apart = [0, lane]
+    if within := primitive.reduced[1:]:
+        rows = together * ceil_div(primitive.extents[lane], _WIDEST_WORDS * lanes)
+        terms = math.prod(primitive.extents[loop] for loop in within)
+        loop, ways = _best_split(primitive, within, rows, max(1, terms // _FEWEST_TERMS))
+        if ways > 1:
+            apart.append(len(primitive.extents))
+            primitive = _dealt(primitive, loop, ways)
+    parts, finish = _in_two(replace(primitive, shares=None), apart, lane, lanes)
+    return [parts, *spread(replace(finish, operands=(parts.out, shares)), lanes, tier)]
 
 
 def _by_words(primitive: Primitive, loop: int, lanes: int) -> Primitive:
@@ -68,7 +95,9 @@ def _by_words(primitive: Primitive, loop: int, lanes: int) -> Primitive:
     return replace(primitive, extents=extents, operands=tuple(map(change, primitive.operands)))
 
 
-def _best_split(primitive: Primitive, loops: list[int], rows: int) -> tuple[int, int]:
+def _best_split(
+    primitive: Primitive, loops: list[int], rows: int, most: float = math.inf
+) -> tuple[int, int]:
     """The loop to split, and how many partial sums to keep. Bands want the outer loops whole."""
     blocks = math.prod(primitive.extents[loop] for loop in loops)
 
@@ -78,7 +107,7 @@ def _best_split(primitive: Primitive, loops: list[int], rows: int) -> tuple[int,
         return blocks // ways * max(rows * ways, REUSE_DISTANCE) + second
 
     choices = ((loop, d) for loop in loops[::-1] for d in divisors(primitive.extents[loop]))
-    return min(choices, key=cycles)
+    return min((x for x in choices if x[1] <= most), key=cycles)
 
 
 def _in_two(

@@ -19,7 +19,7 @@ class Tier:
     band_values: int | None = None  # what a turn may fetch; with None, all stays on chip
     holds_state: bool = False  # large parameters' masters, gradients and optimizer state
     tolerant: Container[str] = ()  # the layers whose results may be rounded to bf16
-    pinned: set[Buffer] = field(default_factory=set)  # sums that go on from band to band
+    pinned: set[Buffer] = field(default_factory=set)  # on chip, such as sums that span bands
     halved: set[Buffer] = field(default_factory=set)
 
     def is_large(self, values: int) -> bool:

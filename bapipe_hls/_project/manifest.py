@@ -26,7 +26,16 @@ def manifest_of(design: Design, sources: Sequence[KernelSources]) -> host.Manife
         _ports(design),
         [_stage(design, index, kernel) for index, kernel in enumerate(sources)],
         files={},
+        batchnorm=_batchnorm_port(design),
     )
+
+
+def _batchnorm_port(design: Design) -> host.BatchNormPort | None:
+    shares, mail = design.network.training.shares, design.kernels[0].program.layout.mail
+    offsets = mail["forward"].from_host.offsets
+    if shares is None or shares.buffer not in offsets:
+        return None
+    return host.BatchNormPort(_placement(shares, offsets), design.network.graph.needs_pairs)
 
 
 def _placement(view: View, offsets: Mapping[Buffer, int]) -> host.Placement:

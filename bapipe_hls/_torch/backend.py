@@ -10,7 +10,7 @@ import numpy as np
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
 from bapipe_hls._pipeline.backend import Options, Prediction, Report, Tensors
-from bapipe_hls._pipeline.batch import Batch
+from bapipe_hls._pipeline.batch import Batch, micro_batches_in
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._schedules.actions import micro_batches_of
 from bapipe_hls._schedules.simulator import Event
@@ -112,14 +112,16 @@ class TorchBackend:
 
     def accumulate(self, batch: Batch, seed: int) -> Report:
         job, weight = self._job, float(batch.target_weights(self._loss).max())
+        needs_pairs = job.net.batch_statistics and self._graph.needs_pairs
+        runs = micro_batches_in(len(batch), job.samples, needs_pairs)
 
         def call_for(rank: int) -> Callable[[Runner], Outcome]:
             own, layers = micro_batches_of(job.actions[rank]), job.stages[rank]
-            first = own[0] * job.samples if own[0] * job.samples < len(batch) else 0
-            part = batch[first : first + len(own) * job.samples]
+            taken = runs[own[0] : own[-1] + 1] or runs[:1]  # an idle replica repeats the first
+            first, part = taken[0].start, batch[taken[0].start : taken[-1].stop]
             inputs = part.inputs if layers.start == 0 else {}
             targets = part.targets if layers.stop == len(job.net.layers) else None
-            feed = Feed(len(batch), first, inputs, targets, weight, seed)
+            feed = Feed(len(batch), first, inputs, targets, weight, seed, needs_pairs)
             return partial(Runner.accumulate, feed=feed)
 
         checksum = zlib.crc32(batch.targets.tobytes())

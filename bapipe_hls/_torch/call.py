@@ -25,7 +25,7 @@ class Mode:
     batch_statistics: bool = False
     tracks: bool = False  # it moves BatchNorm's running statistics, which a recomputation must not
     seed: int = 0
-    first_sample: int = 0  # its place in the batch
+    first_sample: int = 0  # its place in a full batch, by which dropout draws its masks
     faults: list[Tensor] = field(default_factory=list)  # truth values, left on the device
     linear: Callable[..., Tensor] = functional.linear
 

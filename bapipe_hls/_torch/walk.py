@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from bapipe_hls._pipeline.batch import micro_batches_in
 from bapipe_hls._schedules.actions import PASS_OF, RECEIVES, SENDS, Action, Kind, micro_batches_of
 from bapipe_hls._schedules.nccl_order import calls_of
 from bapipe_hls._torch.call import Mode
@@ -30,12 +31,14 @@ class Feed:
     targets: Array | None = None
     weight: float = 0.0  # of one target in the loss
     seed: int = 0
+    needs_pairs: bool = False  # as `micro_batches_in` takes it
 
 
 class Walk:
     def __init__(self, stage: Stage, links: Links, samples: int, feed: Feed, mode: Mode) -> None:
         self._stage, self._links, self._samples, self._feed = stage, links, samples, feed
         self._mode = mode
+        self._runs = micro_batches_in(feed.total, samples, feed.needs_pairs)
         self._splits = self._recomputes = False
         self._messages: dict[Kind, Tensors] = {}  # that have come for a pass, or that it has made
         self._kept: dict[int, Tensors] = {}  # inputs, for a recomputation
@@ -84,11 +87,13 @@ class Walk:
         return [x for x in crossings if x.has_gradient or PASS_OF[kind] is Kind.FORWARD]
 
     def _count(self, micro_batch: int) -> int:
-        return min(self._samples, self._feed.total - micro_batch * self._samples)
+        run = self._runs[micro_batch]
+        return int(run.stop - run.start)
 
     def _fed(self, array: Array, micro_batch: int) -> Tensor:
-        at, device = micro_batch * self._samples - self._feed.first, self._stage.device
-        own = torch.from_numpy(np.require(array[at : at + self._samples], np.float32, ["C", "W"]))
+        at, device = self._runs[micro_batch].start - self._feed.first, self._stage.device
+        rows = array[at : at + self._count(micro_batch)]
+        own = torch.from_numpy(np.require(rows, np.float32, ["C", "W"]))
         return (own.pin_memory() if device.type == "cuda" else own).to(device, non_blocking=True)
 
     def _forward(self, micro_batch: int, module: nn.Module) -> None:

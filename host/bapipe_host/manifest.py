@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
-FORMAT, VERSION = "bapipe-manifest", 1
+FORMAT = "bapipe-manifest"
 
 
 class ManifestError(ValueError):
@@ -108,6 +108,15 @@ class Ports:
 
 
 @dataclass(frozen=True)
+class BatchNormPort:
+    """How the host keeps a short micro-batch's padding out of BatchNorm's statistics."""
+
+    # In the first stage's `forward` message: one over the number of real samples, or 0 for padding.
+    shares: Placement
+    needs_pairs: bool  # a lone sample would give some BatchNorm one value a channel
+
+
+@dataclass(frozen=True)
 class Manifest:
     batch: int
     micro_batches: int
@@ -119,25 +128,31 @@ class Manifest:
     ports: Ports
     stages: list[StageManifest]
     files: dict[str, str]  # the SHA-256 of every other file of the project
+    batchnorm: BatchNormPort | None = None
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        """Version 2 has `batchnorm`, without which a host would drive the kernels wrongly."""
+        data = {key: value for key, value in asdict(self).items() if value is not None}
+        version = 2 if self.batchnorm else 1
+        return json.dumps({"format": FORMAT, "version": version, **data}, indent=1) + "\n"
 
 
 def parse_manifest(text: str | bytes) -> Manifest:
     try:
         data = json.loads(text)
-        if (data["format"], data["version"]) != (FORMAT, VERSION):
+        if (data["format"], data["version"]) not in ((FORMAT, 1), (FORMAT, 2)):
             raise ValueError(f"it is {data['format']!r}, version {data['version']!r}")
-        manifest: Manifest = _restore(Manifest, data)
+        port = _restore(BatchNormPort, data["batchnorm"]) if data["version"] == 2 else None
+        manifest: Manifest = _restore(Manifest, data, batchnorm=port)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ManifestError(f"Not a version {VERSION} bapipe-hls manifest: {error}") from None
+        raise ManifestError(f"Not a version 1 or 2 bapipe-hls manifest: {error}") from None
     return manifest
 
 
-def _restore(kind: Any, data: Any) -> Any:
+def _restore(kind: Any, data: Any, **given: object) -> Any:
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{x.name: _restore(x.type, data[x.name]) for x in fields(kind)})
+        wanted = (x for x in fields(kind) if x.name not in given)
+        return kind(**{x.name: _restore(x.type, data[x.name]) for x in wanted}, **given)
     if get_origin(kind) is list:
         return [_restore(get_args(kind)[0], item) for item in data]
     if get_origin(kind) is dict:

@@ -21,7 +21,9 @@ def test_a_manifest_comes_back_whole(manifest):
     assert parse_manifest(manifest.to_json()) == manifest
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"batch": "4"}, {"stages": [{}]}])
+@pytest.mark.parametrize(
+    "change", [{"version": 2}, {"version": 3}, {"batch": "4"}, {"stages": [{}]}]
+)
 def test_other_manifests_are_refused(manifest, change):
     with pytest.raises(ManifestError, match="version 1"):
         parse_manifest(json.dumps(json.loads(manifest.to_json()) | change))

@@ -1,0 +1,36 @@
+"""BatchNorm over short batches, on Gloo ranks."""
+
+from functools import partial
+
+import pytest
+
+from support.autograd import assert_match, pipeline_gradients, random_data
+from support.batchnorm import assert_steps, exported, features
+from support.designs import forced_plan, interpreted
+from support.torch_plans import on_torch, torch_gradients, torch_plan
+
+pytestmark = [pytest.mark.usefixtures("shared_ranks"), pytest.mark.xdist_group("torch ranks")]
+
+PLACINGS = [
+    {"cuts": [2], "schedule": "gpipe"},
+    {"cuts": [2], "schedule": "zb-h1"},
+    {"schedule": "dp", "shares": (1, 2)},
+]
+
+
+@pytest.mark.parametrize("placing", PLACINGS)
+def test_a_short_batch_trains_as_in_torch(placing, tmp_path):
+    module, shape, model = exported(features, tmp_path)
+    plan = torch_plan(model, 48, 16, **placing)
+    with on_torch(plan) as backend:
+        assert_steps(backend, plan, module, shape, [[16, 9], [15, 2], [16, 15, 2], [11]])
+
+
+@pytest.mark.parametrize("count", [17, 25])
+def test_a_short_batch_has_the_kernels_dropout_masks(count, tmp_path):
+    module, shape, model = exported(partial(features, dropout=0.25, depth=1), tmp_path)
+    x, y = random_data(module, shape, count)
+    plan, on_kernels = torch_plan(model, 32, 16, [2]), forced_plan(model, 32, 16, [2])
+    with on_torch(plan) as backend, interpreted(on_kernels) as pipeline:
+        expected = pipeline_gradients(pipeline, on_kernels, x, y, seed=3)[1]
+        assert_match(torch_gradients(backend, plan, x, y, seed=3)[1], expected)
