@@ -13,6 +13,8 @@ LOSSES = ("cross-entropy", "mse")
 BATCHNORM_MODES = ("train", "frozen")
 MAX_BATCH = 2**24
 MAX_MICRO_BATCHES = 4096  # each has two rows in every kernel's action table
+MAX_PASSES = 2**18  # a pipeline's stages times its micro-batches; the simulator follows each
+BATCHNORM_SAMPLES = 16  # in a micro-batch; statistics over fewer are too noisy to train well
 
 
 def check_choice(what: str, value: str, choices: Iterable[str]) -> None:
@@ -58,6 +60,14 @@ class Recipe:
     @property
     def block_float(self) -> bool:
         return self.precision == "bfp16"
+
+
+def check_passes(stages: int, micro_batches: int) -> None:
+    if stages * micro_batches > MAX_PASSES:
+        raise InputError(
+            f"A pipeline's stages times its micro-batches can be at most {MAX_PASSES:,}, and "
+            f"{stages:,} x {micro_batches:,} is more. Use fewer of either."
+        )
 
 
 def samples_per_micro_batch(batch: int, micro_batches: int) -> int:

@@ -1,8 +1,9 @@
 """An FPGA board, and a processor that torch runs on, as their files describe them."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from bapipe_hls._devices.tables import Digits, Lower, Rate, Seconds, Size, Table
 from bapipe_hls._resources import Resources
@@ -10,13 +11,16 @@ from bapipe_hls._resources import Resources
 # Fuller regions rarely close timing. These are the caps that FINN uses.
 _LUT_PERCENT, _BLOCK_PERCENT = 70, 80
 _CRAMPED = 0.6
+_MOST_REGIONS = 16  # the largest chips have four
 LINK_WORD_BYTES = 64
 
+_Count = Annotated[int, Field(ge=0, le=10**9)]
+_Positive = Annotated[int, Field(gt=0, le=10**9)]
 
 # These reach Tcl and C++ comments, so they are plain words.
 _Name = Annotated[str, Lower, Field(pattern=r"^[a-z][a-z0-9_.-]*$")]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$")]
-_Bank = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*(\[[0-9]+(:[0-9]+)?\])?$")]
+_Bank = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*(\[[0-9]{1,9}(:[0-9]{1,9})?\])?$")]
 _Pin = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_/]*$")]
 
 
@@ -25,21 +29,21 @@ class _Sourced(Table):
 
 
 class _Clock(_Sourced):
-    mhz: PositiveInt
+    mhz: _Positive
 
 
 class _Chip(_Sourced):
-    lut: PositiveInt
-    dsp: PositiveInt
-    bram36: PositiveInt
-    uram: NonNegativeInt
+    lut: _Positive
+    dsp: _Positive
+    bram36: _Positive
+    uram: _Count
 
 
 class _Regions(_Sourced):
-    lut: tuple[PositiveInt, ...]
-    dsp: tuple[PositiveInt, ...]
-    bram36: tuple[PositiveInt, ...]
-    uram: tuple[NonNegativeInt, ...]
+    lut: Annotated[tuple[_Positive, ...], Field(max_length=_MOST_REGIONS)]
+    dsp: tuple[_Positive, ...]
+    bram36: tuple[_Positive, ...]
+    uram: tuple[_Count, ...]
 
     @model_validator(mode="after")
     def _one_each(self) -> Self:
@@ -55,7 +59,7 @@ class _Memory(_Sourced):
 
 class _BoardMemory(_Memory):
     port_bits: Annotated[Literal[32, 64, 128, 256, 512, 1024], Digits]
-    channels: PositiveInt | None = None  # if the regions have to share them
+    channels: _Positive | None = None  # if the regions have to share them
     region_bytes: tuple[Size, ...] = ()  # what can be allocated for each: its bank, or a CMA pool
 
 
@@ -65,10 +69,19 @@ class _Banks(_Sourced):
     names: tuple[_Bank, ...]
 
 
+def _overlap(bank: str, other: str) -> bool:
+    """As HBM[0:15] does with HBM[8]."""
+    (kind, *ends), (other_kind, *other_ends) = (
+        re.findall(r"\w+", x.upper()) for x in (bank, other)
+    )
+    ours, theirs = (sorted(map(int, x or ["0"])) for x in (ends, other_ends))
+    return kind == other_kind and ours[0] <= theirs[-1] and theirs[0] <= ours[-1]
+
+
 class _Qsfp(_Sourced):
     """The network ports, by the platform's names for their pins."""
 
-    region: NonNegativeInt
+    region: _Count
     ports: tuple[_Pin, ...]
     reference_clocks: tuple[_Pin, ...]
     free_clock: _Pin  # 100 MHz, and never stopped
@@ -85,7 +98,7 @@ class _HostLink(_Sourced):
 
 
 class _Compute(_Sourced):
-    flops: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    flops: Annotated[float, Field(ge=1, allow_inf_nan=False)]
     launch_seconds: Seconds
 
 
@@ -137,12 +150,37 @@ class Board(_Device):
         is_cramped = region + 1 < len(luts) and luts[region] < _CRAMPED * luts[region + 1]
         return region + is_cramped
 
+    @property
+    def has_pool(self) -> bool:
+        """A Zynq's buffers come from Linux's contiguous pool, whose size is a boot setting."""
+        return self.flow == "vivado" and self.board_part is not None
+
+    def bank_sharers(self, region: int) -> set[int]:
+        """The regions that draw on the same bank or pool as this one, which is among them.
+
+        Under Vitis, a region with no bank named gets the platform's default, which may be any.
+        """
+        regions, names = range(len(self.regions.lut)), self.banks.names if self.banks else ()
+        if self.has_pool or (self.flow == "vitis" and len(names) < len(regions)):
+            return set(regions)
+        found, named = {region}, regions[: len(names)]
+        while region in named and (
+            more := {x for x in named for y in found if _overlap(names[x], names[y])} - found
+        ):
+            found |= more
+        return found
+
     def allocatable_bytes(self, region: int) -> int:
-        """An equal share of the memory, unless the file says otherwise."""
-        memory = self.memory
-        if region < len(memory.region_bytes):
-            return min(memory.region_bytes[region], memory.bytes)
-        return memory.bytes // len(self.regions.lut)
+        """In its bank or pool: an equal share of the memory, unless the file says otherwise."""
+        whole, given = self.memory.bytes, self.memory.region_bytes
+        return min(
+            min(given[x], whole) if x < len(given) else whole // len(self.regions.lut)
+            for x in self.bank_sharers(region)
+        )
+
+    def bank_bytes(self, region: int) -> int:
+        """The most that could be allocated there, however the board is booted."""
+        return self.memory.bytes if self.has_pool else self.allocatable_bytes(region)
 
     @property
     def region_bytes_per_second(self) -> float:

@@ -57,20 +57,33 @@ class Site:
     @cached_property
     def kind(self) -> object:
         """Sites of one kind can take the same stages, at the same speed."""
-        budget = self.budget if isinstance(self.device, Board) else None
+        is_board = isinstance(self.device, Board)
+        budget = (self.budget, self.bank_bytes) if is_board else None
         guests = tuple(region != self.region for region in self.served)
         return self.device.name, budget, self.aurora_cores, self.may_stream, guests
+
+    def shares_bank(self, other: "Site") -> bool:
+        """Whether stages on the two draw on one DRAM bank. It is true of a site and itself."""
+        return self.position == other.position and other.region in self._bank_sharers
+
+    @cached_property
+    def _bank_sharers(self) -> set[int]:
+        return self.board.bank_sharers(self.region) if isinstance(self.device, Board) else {0}
+
+    @cached_property
+    def bank_bytes(self) -> int:
+        return self.board.bank_bytes(self.region)
 
     @property
     def power(self) -> float:
         return self.budget.lut if isinstance(self.device, Board) else self.device.compute.flops
 
     def __str__(self) -> str:
-        region = f" SLR{self.region}" if _regions(self.device) > 1 else ""
+        region = f" SLR{self.region}" if region_count(self.device) > 1 else ""
         return f"{self.device.name} #{self.position}{region}"
 
 
-def _regions(device: Device) -> int:
+def region_count(device: Device) -> int:
     return len(device.regions.dsp) if isinstance(device, Board) else 1
 
 
@@ -95,7 +108,7 @@ class Cluster:
                 bool(x and x.aurora) for x in self.links[max(position - 1, 0) : position + 1]
             )
             ports = device.qsfp.region if isinstance(device, Board) and device.qsfp else 0
-            regions = range(_regions(device))
+            regions = range(region_count(device))
             homes = []
             if isinstance(device, Board) and (cables or len(regions) > 1):
                 homes = list(map(device.receivers_region, regions))

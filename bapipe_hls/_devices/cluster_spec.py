@@ -12,13 +12,13 @@ from pydantic import BeforeValidator, Field
 
 from bapipe_hls._devices.board import Board, Device
 from bapipe_hls._devices.catalogue import device_in_file, device_named
-from bapipe_hls._devices.cluster import AURORA_LINK, Cluster, Link
+from bapipe_hls._devices.cluster import AURORA_LINK, Cluster, Link, region_count
 from bapipe_hls._devices.tables import Table, checked, read_toml
 from bapipe_hls._devices.units import parse_rate, parse_size
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import PathLike
 
-_MAX_DEVICES = 1024
+MAX_SITES = 256  # GPUs, CPUs or FPGA die regions: each is a place for one stage
 _GROUP = re.compile(r"(?:(\d{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?(.*)", re.DOTALL | re.I)
 
 
@@ -41,7 +41,7 @@ def _spelt_out(link: object) -> object:
 
 class _Entry(Table):
     kind: str
-    count: Annotated[int, Field(ge=1, le=_MAX_DEVICES)] = 1
+    count: Annotated[int, Field(ge=1)] = 1
     address: Annotated[str | None, BeforeValidator(_trimmed)] = None
     command: str | None = None
     link: Annotated[Link | None, BeforeValidator(_spelt_out)] = None  # from each to the next
@@ -103,19 +103,21 @@ def _check_aurora(device: Device) -> None:
         )
 
 
-def chain_of(text: str, own: Mapping[str, Device], folder: Path | None = None) -> Cluster:
+def chain_of(
+    text: str, own: Mapping[str, Device], folder: Path | None = None, most: int = MAX_SITES
+) -> Cluster:
     """A kind may be a board file, if there is a `folder` to look for it in."""
+    _check_size(text.count("+") + 1, "parts", most)
     entries = []
     for group in text.split("+"):
         match = _GROUP.fullmatch(group.strip())
         assert match
-        if not match[2] or not 0 < int(match[1] or 1) <= _MAX_DEVICES:
+        if not match[2] or not int(match[1] or 1):
             raise InputError(
-                f"Cannot read the cluster {text!r}. Write it as 2xzcu104 or 2xu250+2xu200, "
-                f"with 1 to {_MAX_DEVICES} boards."
+                f"Cannot read the cluster {text!r}. Write it as 2xzcu104 or 2xu250+2xu200."
             )
         entries.append(_Entry(kind=match[2], count=int(match[1] or 1)))
-    return _cluster(entries, own, folder)
+    return _cluster(entries, own, folder, most)
 
 
 def _is_file(text: str) -> bool:
@@ -131,9 +133,18 @@ def _from_file(path: Path) -> Cluster:
     return checked_links(_cluster(checked(_ClusterFile, data).devices, {}, path.parent))
 
 
-def _cluster(entries: list[_Entry], own: Mapping[str, Device], folder: Path | None) -> Cluster:
-    if sum(entry.count for entry in entries) > _MAX_DEVICES:
-        raise InputError(f"A cluster can have 1 to {_MAX_DEVICES} boards.")
+def _check_size(count: int, what: str, most: int) -> None:
+    if count > most:
+        raise InputError(
+            f"The cluster has {count:,} {what}, and the limit is {most:,} GPUs, CPUs or FPGA die "
+            "regions. Plan for a part of it."
+        )
+
+
+def _cluster(
+    entries: list[_Entry], own: Mapping[str, Device], folder: Path | None, most: int = MAX_SITES
+) -> Cluster:
+    _check_size(sum(entry.count for entry in entries), "devices", most)
     chain: list[tuple[Device, _Entry]] = []
     files = []
     for entry in entries:
@@ -146,6 +157,7 @@ def _cluster(entries: list[_Entry], own: Mapping[str, Device], folder: Path | No
             device = device_named(entry.kind.strip().lower(), own)
         chain += [(device, entry)] * entry.count
     devices = tuple(device for device, _ in chain)
+    _check_size(sum(map(region_count, devices)), "die regions", most)
     if len({isinstance(device, Board) for device in devices}) > 1:
         raise InputError("A cluster is of FPGAs or of GPUs and CPUs: no backend runs both.")
     if len(set(devices)) > len({device.name for device in devices}):

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,15 +15,21 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._files import read_bytes
 
 FORMAT = 1
+_MOST_BYTES = 2**18  # of a file: a thousand for each device of the largest cluster
+_MOST_FAULTS = 5  # that a message lists
+# tomllib's time and memory grow with the square of a key's parts. No key here has more than three.
+_MOST_KEY_PARTS = 32
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{_MOST_KEY_PARTS}}}")
 
 
 def _with_units(parse: Callable[[str], float]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
-Size = Annotated[int, _with_units(parse_size), Field(gt=0)]
-Rate = Annotated[float, _with_units(parse_rate), Field(gt=0, allow_inf_nan=False)]
-Seconds = Annotated[float, _with_units(parse_seconds), Field(ge=0, allow_inf_nan=False)]
+Size = Annotated[int, _with_units(parse_size), Field(gt=0, lt=10**30)]
+Rate = Annotated[float, _with_units(parse_rate), Field(ge=1e-9, allow_inf_nan=False)]
+Seconds = Annotated[float, _with_units(parse_seconds), Field(ge=0, lt=1e30, allow_inf_nan=False)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Digits = BeforeValidator(lambda value: int(value) if str(value).strip().isdecimal() else value)
 
@@ -56,7 +63,7 @@ def checked(table: type[_T], data: object) -> _T:
             ": ".join(
                 filter(None, (".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")))
             )
-            for e in error.errors()
+            for e in error.errors()[:_MOST_FAULTS]
         )
         raise InputError(
             " ".join(fault.rstrip(".") + "." * (fault[-1] != "?") for fault in faults)
@@ -64,7 +71,7 @@ def checked(table: type[_T], data: object) -> _T:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    return parse_toml(read_bytes(path, "file"))
+    return parse_toml(read_bytes(path, "file", _MOST_BYTES))
 
 
 def parse_toml(content: bytes) -> dict[str, Any]:
@@ -74,11 +81,17 @@ def parse_toml(content: bytes) -> dict[str, Any]:
         text = content.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
+    text = "\n".join(text.replace("\xa0", " ").splitlines())
+    if key := _LONG_KEY.search(text):
+        line = 1 + text.count("\n", 0, key.start())
+        raise InputError(f"Line {line} has a key of more than {_MOST_KEY_PARTS} dotted parts.")
     try:
-        data: dict[str, Any] = _normalised(
-            tomllib.loads("\n".join(text.replace("\xa0", " ").splitlines()))
-        )
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        data: dict[str, Any] = _normalised(tomllib.loads(text))
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError("Its arrays or tables are nested too deeply to be read.") from None
+    except ValueError as error:  # a number of thousands of digits is not a TOMLDecodeError
         raise InputError(
             f"It is not valid TOML: {error}. Amounts with units need quotes, and paths need "
             "forward slashes."

@@ -1,39 +1,33 @@
-"""What the host allocates for each stage on a real board, against what that board has to give."""
+"""What the host allocates for each stage on a real board, and what that board has to give."""
 
-import math
-from collections.abc import Iterator
-
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._devices.cluster import Site
 from bapipe_hls._engine.program import Program
-from bapipe_hls._planner.design import Design
 from bapipe_host.board import SLOTS, WHOLE_STATE
+
+_MOST_BEATS = 2**31 - 1  # the movers count them in 32 signed bits
+_MOST_XRT_BYTES = 2**32 - 1  # XRT supports no buffer of 4 GiB (github.com/Xilinx/XRT, issue 6131)
+
+
+def buffer_bytes(program: Program) -> list[int]:
+    """Its DRAM tier, which its receivers write to as well; a buffer each way for its whole state;
+    and those for its other messages."""
+    mail, floats = program.layout.mail, [program.layout.dram_size]
+    for is_state, buffers in ((True, 1), (False, SLOTS)):
+        own = [x for name, x in mail.items() if (name in WHOLE_STATE) == is_state]
+        floats += buffers * [max(x.from_host.size for x in own), max(x.to_host for x in own)]
+    return [4 * max(count, program.shape.beat_lanes) for count in floats]
 
 
 def allocated_bytes(program: Program) -> int:
-    """Its DRAM tier; a buffer each way for its whole state; and those for its other messages."""
-    least, mail = program.shape.beat_lanes, program.layout.mail
-    floats = max(least, program.layout.dram_size)
-    for is_state, buffers in ((True, 1), (False, SLOTS)):
-        own = [x for name, x in mail.items() if (name in WHOLE_STATE) == is_state]
-        floats += buffers * max(least, *(x.from_host.size for x in own))
-        floats += buffers * max(least, *(x.to_host for x in own))
-    return 4 * floats
+    return sum(buffer_bytes(program))
 
 
-def allocation_warnings(design: Design) -> Iterator[str]:
-    """These refuse nothing: emulation has no such limit, and a Zynq's pool can be enlarged."""
-    for index, (stage, program) in enumerate(zip(design.stages, design.programs, strict=True)):
-        board = stage.site.board
-        needed, room = allocated_bytes(program), board.allocatable_bytes(stage.site.region)
-        if needed <= room:
-            continue
-        remedy = "Use smaller micro-batches, or more devices."
-        if board.flow == "vivado" and board.board_part and needed < board.memory.bytes:
-            remedy = (
-                f"Boot it with at least cma={math.ceil(needed / 2**20)}M, and give that size as "
-                "`region_bytes` under [memory] in a board file."
-            )
-        yield (
-            f"On a real board, {design.describe_stage(index)} needs {format_size(needed)} of "
-            f"buffers, where {format_size(room)} can be allocated. {remedy}"
-        )
+def addressable_bytes(beat_lanes: int) -> int:
+    """Of one buffer, by the kernel: this holds in emulation too."""
+    return 4 * beat_lanes * _MOST_BEATS
+
+
+def largest_buffer_bytes(site: Site, beat_lanes: int) -> int:
+    """On a real board."""
+    reach = addressable_bytes(beat_lanes)
+    return min(reach, _MOST_XRT_BYTES) if site.board.flow == "vitis" else reach

@@ -137,6 +137,10 @@ class Arrangement(ABC):
     def excesses(self, index: int) -> list[str]:
         """In words, each resource of a stage that is over budget."""
 
+    def kernel_excesses(self, index: int) -> list[str]:
+        """Those that would keep it from running anywhere, even in emulation."""
+        return self.excesses(index)
+
     @abstractmethod
     def memory_use(self, index: int) -> str:
         """In words, what fills a stage's memory."""

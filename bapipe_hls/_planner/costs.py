@@ -22,6 +22,7 @@ from bapipe_hls._engine.staging import Stager
 from bapipe_hls._engine.state import State
 from bapipe_hls._engine.tasks import Block, Task
 from bapipe_hls._engine.timing import FULL_PACE, burst_cycles, instruction_cycles
+from bapipe_hls._planner.dram_costs import DramCosts
 from bapipe_hls._planner.pass_costs import PassCosts, band_floats
 from bapipe_hls._planner.workload import Table, over_ranges, places_for
 from bapipe_hls._primitives import optimizers
@@ -31,6 +32,7 @@ from bapipe_hls._primitives.views import Buffer, Home
 
 MOST_STAGES = 256  # also bounds the places: tables grow with the square of their number
 _SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it
+_ByLayer = Sequence[Sequence[Buffer]]
 
 
 class RangeCosts:
@@ -66,9 +68,8 @@ class RangeCosts:
             [b for b in chain(*both) if b in made_forward] for both in zip(*used[1:], strict=True)
         ]
         self._stash = self._union(read_back, self._on_chip)
-        self._split_stash = self._union(
-            list(map(chain, read_back, map(_inputs_of, parts[2]))), self._on_chip
-        )
+        waiting = [x + _inputs_of(late) for x, late in zip(read_back, parts[2], strict=True)]
+        self._split_stash = self._union(waiting, self._on_chip)
         cuts = [(network.training.cuts[i], network.gradient_cuts[i]) for i in self.places]
         self._inputs = np.array([sum(b.size for b in cut if self._on_chip(b)) for cut, _ in cuts])
         floats, both = network.tier.floats, [x + y for x, y in cuts]
@@ -80,6 +81,7 @@ class RangeCosts:
         ).T
         self._peaks = self._largest(chain(*blocks), set(chain(*read_back)))
         self._count_parameters(used[0], state)
+        self.dram = self._dram_costs(used[0], state, read_back, waiting)
 
     def _staged(
         self, layers: Sequence[Sequence[Primitive]], way: int, later: set[Buffer]
@@ -87,7 +89,7 @@ class RangeCosts:
         sections = [(str(number), layer) for number, layer in enumerate(layers)][::way]
         return self._stager.blocks(self._stager.layers(sections, later), later, {})
 
-    def _count_parameters(self, used: Sequence[Sequence[Buffer]], state: State) -> None:
+    def _count_parameters(self, used: _ByLayer, state: State) -> None:
         pager, moments = self._stager.pager, optimizers.MOMENTS[self.network.recipe.optimizer]
         self.trained = self._union(used, lambda b: b.home is Home.TRAINED)
         self._far_trained = self._union(
@@ -99,6 +101,34 @@ class RangeCosts:
         self._state = held + (self.trained - self._far_trained) * (1 + moments)
         self._weights = self._union(
             used, lambda b: pager.is_packed(b) and (b in state.on_chip or b in pager.resident)
+        )
+
+    def _dram_costs(
+        self, used: _ByLayer, state: State, read_back: _ByLayer, waiting: _ByLayer
+    ) -> DramCosts:
+        network, tier = self.network, self.network.tier
+        copies = 2 + optimizers.MOMENTS[network.recipe.optimizer]
+        fixed = self._union(used, lambda b: b.home in (Home.FIXED, Home.STATISTIC))
+        far_fixed = self._union(used, lambda b: b.home is Home.FIXED and b in state.in_dram)
+
+        def stash(buffers: _ByLayer) -> Counts:
+            uses_dram = self.extras.uses_dram
+            return self._union(
+                buffers, lambda b: uses_dram and b.home is Home.ACTIVATION, tier.floats
+            )
+
+        def crossing(cuts: _ByLayer) -> Counts:
+            return np.array([sum(map(tier.floats, cuts[i])) for i in self.places], np.int64)
+
+        return DramCosts(
+            network.micro_batches,
+            copies * self.trained + fixed,
+            copies * self._far_trained + far_fixed,
+            stash(read_back),
+            stash(waiting),
+            crossing(network.training.cuts),
+            crossing([list(filter(tier.holds, cut)) for cut in network.training.cuts]),
+            crossing(network.gradient_cuts),
         )
 
     def _on_chip(self, buffer: Buffer) -> bool:
@@ -113,7 +143,10 @@ class RangeCosts:
         return [copy("zero", pool, None), *steps]
 
     def _union(
-        self, by_layer: Sequence[Iterable[Buffer]], counts: Callable[[Buffer], bool]
+        self,
+        by_layer: _ByLayer,
+        counts: Callable[[Buffer], bool],
+        size_of: Callable[[Buffer], int] = lambda buffer: buffer.size,
     ) -> Counts:
         """The size of the buffers that some layer of the range uses, each counted once."""
         corners = np.zeros((self.count + 1, self.count + 1), np.int64)
@@ -121,8 +154,8 @@ class RangeCosts:
         for layer, buffers in enumerate(by_layer):
             for buffer in filter(counts, dict.fromkeys(buffers)):
                 # This use is the range's first if the range starts after the use before it.
-                corners[last_use.get(buffer, -1) + 1, layer + 1] += buffer.size
-                corners[layer + 1, layer + 1] -= buffer.size
+                corners[last_use.get(buffer, -1) + 1, layer + 1] += size_of(buffer)
+                corners[layer + 1, layer + 1] -= size_of(buffer)
                 last_use[buffer] = layer
         return corners.cumsum(axis=0).cumsum(axis=1)
 

@@ -15,6 +15,8 @@ from bapipe_hls._engine.program import Program
 from bapipe_hls._engine.routines import PASSES, Passes
 from bapipe_hls._engine.tasks import Task
 from bapipe_hls._engine.timing import FULL_PACE, Paces, instruction_cycles, paced
+from bapipe_hls._errors import InputError
+from bapipe_hls._planner.allocation import addressable_bytes, buffer_bytes, largest_buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, link_pace
 from bapipe_hls._planner.routes import host_all_reduce
@@ -23,8 +25,6 @@ from bapipe_hls._primitives.views import Buffer
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
-
-_MOST_BEATS = 2**31 - 1  # the movers count them in 32 signed bits
 
 
 def message_bytes(network: Network, buffers: Sequence[Buffer]) -> int:
@@ -123,19 +123,68 @@ class Design(Arrangement):
         names = map(str.upper, budget._fields)
         return [*map(Use, names, kernel.resources, budget), self._dram(index)]
 
+    @cached_property
+    def _buffers(self) -> list[list[int]]:
+        return list(map(buffer_bytes, self.programs))
+
+    def _others_in_bank(self, index: int) -> int:
+        """The bytes that other stages take of a stage's bank."""
+        site = self.stages[index].site
+        sharers = (i for i, x in enumerate(self.stages) if i != index and site.shares_bank(x.site))
+        return sum(sum(self._buffers[i]) for i in sharers)
+
     def _dram(self, index: int) -> Use:
-        program, board = self.kernels[index].program, self.stages[index].site.board
-        bank = board.memory.bytes // len(board.budgets)
-        allowed = min(bank, 4 * program.shape.beat_lanes * _MOST_BEATS)
-        return Use("DRAM", 4 * program.layout.dram_size, allowed, in_bytes=True)
+        """All that is allocated in a stage's bank, or in its board's contiguous pool."""
+        site, used = self.stages[index].site, sum(self._buffers[index])
+        allowed = site.board.allocatable_bytes(site.region)
+        return Use("DRAM", used + self._others_in_bank(index), allowed, in_bytes=True)
 
     def excesses(self, index: int) -> list[str]:
-        _, used, allowed, _ = self._dram(index)
-        in_dram = f"{format_size(used)} of DRAM where {format_size(allowed)} may be used"
         on_chip = self.kernels[index].resources.excesses(self.stages[index].site.budget)
-        return on_chip + [in_dram] * (used > allowed)
+        return on_chip + self.board_excesses(index)
+
+    def kernel_excesses(self, index: int) -> list[str]:
+        stage = self.stages[index]
+        on_chip = self.kernels[index].resources.excesses(stage.site.budget)
+        return on_chip + self._oversized(index, addressable_bytes(stage.shape.beat_lanes))
+
+    def board_excesses(self, index: int) -> list[str]:
+        """What the host could not allocate on a real board, however that was booted."""
+        stage, others = self.stages[index], self._others_in_bank(index)
+        used, room = sum(self._buffers[index]), stage.site.bank_bytes
+        if used + others <= room:
+            return self._oversized(index, largest_buffer_bytes(stage.site, stage.shape.beat_lanes))
+        holder = "board" if stage.site.board.has_pool else "bank"
+        shared = f", and other stages take {format_size(others)} of that" * bool(others)
+        return [f"{format_size(used)} of DRAM where its {holder} has {format_size(room)}{shared}"]
+
+    def _oversized(self, index: int, limit: int) -> list[str]:
+        size = max(self._buffers[index])
+        text = f"a buffer of {format_size(size)} in DRAM where one may have {format_size(limit)}"
+        return [text] * (size > limit)
+
+    def check_allocatable(self) -> None:
+        """Before a project is made or a board is opened. A stored plan may fail this."""
+        for index in range(len(self.stages)):
+            if excesses := self.board_excesses(index):
+                raise InputError(
+                    f"This plan cannot run on real boards: {self.describe_stage(index)} needs "
+                    f"{' and '.join(excesses)}. Plan again. Until then it runs only in emulation."
+                )
 
     def memory_use(self, index: int) -> str:
+        if self.board_excesses(index):
+            layout = self.programs[index].layout
+            tier, inboxes = (
+                4 * layout.dram_size,
+                4 * self.micro_batches * layout.inbox_starts["end"],
+            )
+            return (
+                f"{format_size(4 * layout.state.dram_size)} of weights, gradients and optimizer "
+                f"state, {format_size(4 * layout.dram.size)} of activations, "
+                f"{format_size(inboxes)} for a batch's messages from stream links, and "
+                f"{format_size(sum(self._buffers[index]) - tier)} of the host's buffers"
+            )
         used = {memory.name: memory.used_bytes for memory in self.kernels[index].memories}
         activations = used["tensors"] + used["fetched"] + used["spilled"]
         return (

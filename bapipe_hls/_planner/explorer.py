@@ -3,6 +3,7 @@ inside layers. What the file's order already does as well is left as it is."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from bapipe_hls._planner.arrangement import Arrangement, Splits
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.orders import best_order
 from bapipe_hls._planner.partition import partition
+from bapipe_hls._planner.pools import boot_setting, confined_to_pools, moved_to, pools_needed
 from bapipe_hls._planner.request import Request
 from bapipe_hls._planner.residence import settled
 from bapipe_hls._planner.runners_up import RunnerUp, runners_up
@@ -34,6 +36,24 @@ class Exploration(NamedTuple):
 
 
 def explore(subject: Subject, request: Request) -> Exploration:
+    """A plan that fits the boards as they boot is preferred to one that needs a larger pool."""
+    found = _explore_tiers(subject, request)
+    if not (found.best and (needed := pools_needed(found.best))):
+        return found
+    within = _explore_tiers(subject, replace(request, cluster=confined_to_pools(request.cluster)))
+    if not within.best:
+        return found
+    faster = RunnerUp(
+        f"with {boot_setting(max(needed.values()))}",
+        len(found.best.stages),
+        found.best.micro_batches,
+        found.best.step_seconds,
+        "it needs a larger contiguous pool than its boards boot with",
+    )
+    return Exploration(moved_to(request.cluster, within.best), [faster, *within.runners_up], None)
+
+
+def _explore_tiers(subject: Subject, request: Request) -> Exploration:
     frugal = None
     for tier in subject.tiers(request.spill_weights):
         found = _explore(tier, request)
@@ -68,7 +88,7 @@ def _explore(subject: Subject, request: Request) -> Exploration:
         return Exploration(None, (), frugal)
     parted = subject.split(splits)
     workloads = parted.workloads(request.sizes[-1:])
-    if any(map(_holds_weights, request.settings(workloads[-1:]))):
+    if any(map(holds_weights, request.settings(workloads[-1:]))):
         found, settings, frugal = _whole(parted, request, parted.workloads(request.sizes))
         if found:
             return Exploration(
@@ -83,7 +103,7 @@ def _whole(
 ) -> tuple[Arrangement | None, list[Setting], Workload]:
     settings, frugal = request.settings(workloads), workloads[-1]
     best = fastest(settings)
-    if best is None and any(_holds_weights(x) for x in settings if x.workload is frugal):
+    if best is None and any(holds_weights(x) for x in settings if x.workload is frugal):
         for slower in subject.fallbacks(request.sizes):
             settings, frugal = request.settings(slower), slower[-1]
             if best := fastest(settings):
@@ -91,7 +111,7 @@ def _whole(
     return best, settings, frugal
 
 
-def _holds_weights(setting: Setting) -> bool:
+def holds_weights(setting: Setting) -> bool:
     sites = setting.sites[:1] if SCHEDULES[setting.schedule].replicates else setting.sites
     shares = (running(setting.workload.layer_shares(site)) for site in sites)
     found = partition(list(map(over_ranges, shares)))

@@ -16,6 +16,7 @@ from bapipe_hls._engine.memories import capacity_bytes
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
+from bapipe_hls._planner.allocation import buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
 from bapipe_hls._planner.costs import RangeCosts
 from bapipe_hls._planner.design import Design, message_bytes
@@ -67,13 +68,7 @@ class FpgaWorkload:
         return self._by_kind[site.kind]
 
     def layer_seconds(self, site: Site) -> Vector:
-        """On the shape that suits each best."""
-        options = self._options(site)
-        running = (self._costs.running_cycles(x, options.pace) for x in options.shapes)
-        cycles = [np.diff(x.sum(axis=0)) for x in running]
-        return (
-            np.min(cycles, axis=0) / site.hertz if cycles else np.full(len(self.places) - 1, np.inf)
-        )
+        return self._options(site).layer_seconds
 
     def layer_shares(self, site: Site) -> Vector:
         return np.diagonal(self._costs.lasting_bytes, 1) / capacity_bytes(site.budget)
@@ -84,13 +79,17 @@ class FpgaWorkload:
     def may_hold(self, sites: Sequence[Site], holdings: Sequence[Holding]) -> bool:
         if not all(self._options(site).shapes for site in sites):
             return False
-        tables = [
-            np.minimum.reduce([self._costs.bytes_on_chip(x) for x in passes_for(holding)])
-            / capacity_bytes(site.budget)
-            for site, holding in zip(sites, holdings, strict=True)
-        ]
-        found = partition(tables)
+        found = partition(list(map(self._least_share, sites, holdings)))
         return found is not None and found[0] <= 1
+
+    def _least_share(self, site: Site, holding: Holding) -> Table:
+        """Of the chip's memory. It is infinite where the DRAM bank would be overfilled."""
+        overfills = self._options(site).overfills_dram
+        sizes = [
+            np.where(overfills(holding, x), np.inf, self._costs.bytes_on_chip(x))
+            for x in passes_for(holding)
+        ]
+        return np.asarray(np.minimum.reduce(sizes) / capacity_bytes(site.budget))
 
     def stage(
         self, site: Site, holding: Holding, first: int, end: int
@@ -128,13 +127,13 @@ class FpgaWorkload:
         if not options.shapes:
             return np.full((len(self.places),) * 2, np.inf)
         return np.asarray(
-            np.minimum.reduce([options.strain(options.shapes[0], x) for x in passes_for(holding)])
+            np.minimum.reduce([options.least_strain(holding, x) for x in passes_for(holding)])
         )
 
     def frugal_stage(self, site: Site, holding: Holding, first: int, end: int) -> Stage:
         options = self._options(site)
         passes = min(
-            passes_for(holding), key=lambda x: options.strain(options.shapes[0], x)[first, end]
+            passes_for(holding), key=lambda x: options.least_strain(holding, x)[first, end]
         )
         return Stage(
             site, self._costs.layers(range(first, end)), options.shapes[0], passes.recomputes
@@ -153,10 +152,12 @@ class FpgaWorkload:
     def learn(self, failed: Arrangement) -> None:
         assert isinstance(failed, Design)
         for index, (stage, kernel) in enumerate(zip(failed.stages, failed.kernels, strict=True)):
-            if failed.excesses(index):
-                self._options(stage.site).refuse(
-                    stage.layers, stage.shape, kernel.program.layout.passes
-                )
+            layout = kernel.program.layout
+            where, buffers = self._costs.where(stage.layers), buffer_bytes(kernel.program)
+            if failed.board_excesses(index):
+                self._costs.dram.learn(layout.passes, layout.streams, where, buffers)
+            if kernel.resources.excesses(stage.site.budget):
+                self._options(stage.site).refuse(stage.layers, stage.shape, layout.passes)
                 self._costs.learn(kernel.program)
         for options in self._by_kind.values():
             options.forget()

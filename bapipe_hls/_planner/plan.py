@@ -10,16 +10,14 @@ from bapipe_hls._files import PathLike, check_output
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.scores import ends_in_sigmoid
 from bapipe_hls._onnx.model import Model
-from bapipe_hls._planner.allocation import allocation_warnings
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan_file import read_plan, write_plan
+from bapipe_hls._planner.pools import pool_warnings
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._profiles.measured import Run
-
-# BatchNorm's statistics over fewer samples than this are too noisy to train well.
-BATCHNORM_SAMPLES = 4
+from bapipe_hls._recipe import BATCHNORM_SAMPLES
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,13 +55,18 @@ class Plan:
                 "The output has been through a Sigmoid, and cross-entropy will still treat it as "
                 "scores for a softmax. Export the model without the Sigmoid, or use --loss mse.",
             )
-        if trains_batchnorm(graph, recipe) and samples < BATCHNORM_SAMPLES:
+        if trains_batchnorm(graph, recipe) and samples < min(BATCHNORM_SAMPLES, recipe.batch):
             warnings += (
-                f"BatchNorm takes its statistics from only {samples} sample(s) at a time. "
-                "Use fewer micro-batches or a larger batch, or --batchnorm frozen.",
+                f"BatchNorm takes its statistics from only {samples} sample(s) at a time, and "
+                f"fewer than {BATCHNORM_SAMPLES} cost accuracy. Plan with fewer micro-batches, or "
+                "leave their number to the planner.",
             )
         if isinstance(self._arrangement, Design):
-            warnings += tuple(allocation_warnings(self._arrangement))
+            try:
+                self._arrangement.check_allocatable()
+            except InputError as error:
+                warnings += (str(error),)
+        warnings += tuple(pool_warnings(self._arrangement))
         return tuple(dict.fromkeys(warnings))
 
     def save(self, path: PathLike) -> None:

@@ -16,16 +16,17 @@ from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._onnx.model import Model, load
+from bapipe_hls._onnx.writing import write_model
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.fpga import FpgaSubject
-from bapipe_hls._planner.plan_record import VERSION, PlanRecord, StageRecord
+from bapipe_hls._planner.plan_record import MOST_SITES, VERSION, PlanRecord, StageRecord
 from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
 from bapipe_hls._primitives.network import build_network, widest_beat
 from bapipe_hls._profiles.measured import Run, measured_sizes
-from bapipe_hls._recipe import Recipe, check_choice, samples_per_micro_batch
+from bapipe_hls._recipe import Recipe, check_choice, check_passes, samples_per_micro_batch
 from bapipe_hls._schedules.registry import SCHEDULES
 
 Contents = tuple[Model, Graph | None, Arrangement, Sequence[RunnerUp], Sequence[Run]]
@@ -35,13 +36,13 @@ def write_plan(
     path: Path, model: Model, plan: Arrangement, runners_up: Sequence[RunnerUp], runs: Sequence[Run]
 ) -> None:
     model_path = model.path or path.with_name(f"{path.stem}-{model._digest[:12]}.onnx")
-    if model.path is None:
-        write_atomically(model_path, model._proto.SerializeToString(deterministic=True))
+    # A side file's name is part of the model that names it, and so of that model's digest.
+    digest = model._digest if model.path else write_model(model_path, model._proto)
     relative, cluster = os.path.relpath(model_path.resolve(), path.resolve().parent), plan.cluster
     fields = {
         "format": "bapipe-plan",
         "version": VERSION,
-        "model": {"path": Path(relative).as_posix(), "sha256": model._digest},
+        "model": {"path": Path(relative).as_posix(), "sha256": digest},
         "cluster": str(cluster),
         "devices": [
             x.model_dump()
@@ -107,7 +108,7 @@ def read_plan(path: Path) -> Contents:
             record.schedule, model, plan.cluster.has_fpgas and plan.cluster.all_stream(sites)
         )
         for index in range(len(plan.stages)):
-            if excesses := plan.excesses(index):
+            if excesses := plan.kernel_excesses(index):
                 raise InputError(
                     f"Its {plan.describe_stage(index)} needs {' and '.join(excesses)}."
                 )
@@ -115,7 +116,9 @@ def read_plan(path: Path) -> Contents:
 
 
 def _cluster(record: PlanRecord) -> Cluster:
-    cluster = chain_of(record.cluster, {x.name: x for x in map(device_from, record.devices)})
+    cluster = chain_of(
+        record.cluster, {x.name: x for x in map(device_from, record.devices)}, most=MOST_SITES
+    )
     links = tuple(record.links) or cluster.links
     addresses = tuple(record.addresses) or cluster.addresses
     if not len(links) + 1 == len(addresses) == len(cluster.devices):
@@ -131,6 +134,8 @@ def _arrangement(
 ) -> Arrangement:
     cluster = checked_links(_cluster(record))
     samples = samples_per_micro_batch(recipe.batch, record.micro_batches)
+    if not SCHEDULES[record.schedule].replicates:
+        check_passes(len(record.stages), record.micro_batches)
     if record.profile and samples not in measured_sizes(
         record.profile, [x.name for x in cluster.devices]
     ):

@@ -1,6 +1,8 @@
 """From a user's options to a plan."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +13,25 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._files import PathLike
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._onnx.model import Model
+from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.explorer import explore
-from bapipe_hls._planner.plan import BATCHNORM_SAMPLES, Plan, announced
+from bapipe_hls._planner.plan import Plan, announced
 from bapipe_hls._planner.refusal import last_resort
 from bapipe_hls._planner.request import Request
+from bapipe_hls._planner.runners_up import RunnerUp
+from bapipe_hls._planner.smaller_steps import smaller_steps
 from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
 from bapipe_hls._planner.workload import Subject
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._primitives.views import ceil_div, divisors
 from bapipe_hls._profiles.measured import Run, measured_sizes, read_measurements, with_links
 from bapipe_hls._recipe import (
+    BATCHNORM_SAMPLES,
     MAX_MICRO_BATCHES,
+    MAX_PASSES,
     Recipe,
     check_count,
+    check_passes,
     checked_shapes,
     samples_per_micro_batch,
 )
@@ -81,17 +89,51 @@ def plan(
     if profile:
         measured = read_measurements(Path(profile), model._digest)
         runs, devices = measured.runs, with_links(devices, measured.links)
-    sizes = micro_batch_sizes(graph, recipe, micro_batches, runs, devices)
-    request = Request(devices, sizes, stages, schedule, split_layers, bool(spill_weights))
-
-    def subject(of: Recipe) -> Subject:
-        return subject_for(model, graph, of, devices, runs, sizes[-1])
-
-    found = explore(subject(recipe), request)
-    best = found.best or last_resort(model._name, request, found.frugal, subject)
+    request = Request(devices, (), stages, schedule, split_layers, bool(spill_weights))
+    best, runners_up = _search(model, graph, recipe, micro_batches, runs, request)
     used = tuple(x for x in runs if x.samples == best.samples)
     files = (*devices.files, *([Path(profile).absolute()] if profile else []))
-    return announced(Plan(model, graph, best, tuple(found.runners_up), used, files))
+    return announced(Plan(model, graph, best, tuple(runners_up), used, files))
+
+
+def _search(
+    model: Model,
+    graph: Graph | None,
+    recipe: Recipe,
+    micro_batches: int | None,
+    runs: Sequence[Run],
+    unsized: Request,
+) -> tuple[Arrangement, Sequence[RunnerUp]]:
+    """Or a refusal, which names changes that have been searched too."""
+
+    def sized(of: Recipe, count: int | None) -> Request:
+        sizes = micro_batch_sizes(graph, of, count, runs, unsized.cluster)
+        if unsized.stages and not unsized.replicates:
+            check_passes(unsized.stages, of.batch // sizes[0])
+            sizes = [size for size in sizes if unsized.stages * (of.batch // size) <= MAX_PASSES]
+        for_batchnorm = count is None and graph is not None and trains_batchnorm(graph, of)
+        return replace(unsized, sizes=sizes, sized_for_batchnorm=for_batchnorm)
+
+    def subject(of: Recipe, asked: Request) -> Subject:
+        return subject_for(model, graph, of, asked.cluster, runs, asked.sizes[-1])
+
+    def fits(of: Recipe, count: int | None) -> bool:
+        try:
+            asked = sized(of, count)
+            return explore(subject(of, asked), asked).best is not None
+        except InputError:  # as where the profile lacks that size
+            return False
+
+    request = sized(recipe, micro_batches)
+    found = explore(subject(recipe, request), request)
+    if found.best:
+        return found.best, found.runners_up
+    is_free = micro_batches is None and graph is not None
+    changes = smaller_steps(recipe, request.sized_for_batchnorm, fits) if is_free else ()
+    frugal = last_resort(
+        model._name, request, found.frugal, partial(subject, asked=request), changes
+    )
+    return frugal, ()
 
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
@@ -127,7 +169,8 @@ def micro_batch_sizes(
         if not measured.intersection(sizes):
             raise InputError(
                 f"The profile has no micro-batch size among {sizes} that was measured on every "
-                f"device of {cluster}. It has {sorted({(x.device, x.samples) for x in runs})}."
+                f"device of {cluster}. It has {sorted({(x.device, x.samples) for x in runs})}. "
+                "Profile the model again, with this batch and these devices."
             )
         return sorted(measured.intersection(sizes), reverse=True)
     picks = np.linspace(0, len(sizes) - 1, _MOST_SIZES).round().astype(int)

@@ -1,19 +1,20 @@
 """The arrangement that needs the least memory, why even that does not fit, and what would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from bapipe_hls._devices.units import format_size
 from bapipe_hls._errors import InputError
 from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.explorer import splits_for_memory
+from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.explorer import holds_weights, splits_for_memory
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._planner.request import Request, most_stages
 from bapipe_hls._planner.search import QUICK, fastest
 from bapipe_hls._planner.setting import Setting, deal
-from bapipe_hls._planner.workload import Holding, Subject, Workload
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._planner.workload import Subject, Workload
+from bapipe_hls._recipe import BATCHNORM_SAMPLES, Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _GROWTHS = (2, 3, 4, 8)
@@ -21,9 +22,20 @@ _MOST_SITES = 64
 
 
 def last_resort(
-    name: str, request: Request, workload: Workload | None, subject: Callable[[Recipe], Subject]
+    name: str,
+    request: Request,
+    workload: Workload | None,
+    subject: Callable[[Recipe], Subject],
+    smaller_steps: Iterable[str] = (),
 ) -> Arrangement:
-    """Refuses the model, unless the most frugal arrangement of `workload` fits after all."""
+    """Refuses the model, unless the most frugal arrangement of `workload` fits after all.
+
+    Each of `smaller_steps` costs searches, so they are taken only where they could help.
+    """
+    rule = (
+        f"BatchNorm needs at least {BATCHNORM_SAMPLES} samples in a micro-batch, or else the whole "
+        f"batch, so the smallest has {request.sizes[-1]:,}."
+    )
     if workload is None:
         raise InputError(
             f"No device of {request.cluster} has the DSPs and LUTs for the smallest engine."
@@ -36,21 +48,32 @@ def last_resort(
     if frugal is None:
         count = most_stages(workload, request.replicates)
         what = "micro-batch(es)" if request.replicates else "layer(s)"
+        why = f" {rule}" * (request.replicates and request.sized_for_batchnorm)
         raise InputError(
-            f"{name} has {count} {what}, too few for {request.stages} stages. Ask for fewer."
+            f"{name} has {count} {what}, too few for {request.stages} stages.{why} Ask for fewer."
         )
     if frugal.fits:
         return frugal
-    remedies = " or ".join(_remedies(frugal, request, subject))
+    could_shrink = request.sizes[-1] > 1 or _overfills_dram(frugal)
+    could_help = could_shrink and any(map(holds_weights, request.settings([workload])))
+    remedies = " or ".join(
+        [*_remedies(frugal, request, subject), *(smaller_steps if could_help else ())]
+    )
     lines = [
         f"{name} does not fit in {request.cluster}. At its most frugal cut:",
         *_shortages(frugal),
+        *[rule] * request.sized_for_batchnorm,
         f"It would fit {remedies}." if remedies else "Use larger devices, or a smaller model.",
-        "More micro-batches shrink the activations, and --freeze shrinks the rest.",
     ]
-    if request.cluster.has_fpgas and not request.spill_weights:
+    if not (request.sized_for_batchnorm or _overfills_dram(frugal)):
+        lines.append("More micro-batches shrink the activations, and --freeze shrinks the rest.")
+    if request.cluster.has_fpgas and not (request.spill_weights or _overfills_dram(frugal)):
         lines.append("With --spill-weights, weights may stay in DRAM.")
     raise InputError("\n".join(lines))
+
+
+def _overfills_dram(plan: Arrangement) -> bool:
+    return isinstance(plan, Design) and any(map(plan.board_excesses, range(len(plan.stages))))
 
 
 def _most_frugal(request: Request, workload: Workload) -> Arrangement | None:
@@ -64,11 +87,12 @@ def _most_frugal(request: Request, workload: Workload) -> Arrangement | None:
 def _attempt(setting: Setting) -> tuple[float, Arrangement] | None:
     workload, sites, last = setting.workload, setting.sites, len(setting.workload.places) - 1
     if SCHEDULES[setting.schedule].replicates:
-        strain = max(float(workload.strain(site, Holding(1))[0, last]) for site in sites)
+        each = list(zip(sites, setting.holdings, strict=True))
+        strain = max(float(workload.strain(*x)[0, last]) for x in each)
         shares = deal([1.0] * len(sites), workload.micro_batches)
         stages = [
-            replace(workload.frugal_stage(site, Holding(1), 0, last), share=share)
-            for site, share in zip(sites, shares, strict=True)
+            replace(workload.frugal_stage(*x, 0, last), share=share)
+            for x, share in zip(each, shares, strict=True)
             if strain < float("inf")
         ]
     else:

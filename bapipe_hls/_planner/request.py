@@ -9,6 +9,7 @@ import numpy as np
 from bapipe_hls._devices.cluster import Cluster, Site
 from bapipe_hls._planner.setting import Chain, Setting
 from bapipe_hls._planner.workload import Workload
+from bapipe_hls._recipe import MAX_PASSES
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _EVERY_COUNT_UP_TO = 16  # stages; beyond it, the counts that are tried grow by a fifth
@@ -23,6 +24,7 @@ class Request:
     schedule: str | None = None
     split_layers: bool = True
     spill_weights: bool = False
+    sized_for_batchnorm: bool = False  # smaller micro-batches were left out for its sake
 
     @property
     def replicates(self) -> bool:
@@ -72,4 +74,6 @@ class Request:
 
 def most_stages(workload: Workload, replicates: bool) -> int:
     """Each replica needs a micro-batch, and each stage of a pipeline a layer."""
-    return workload.micro_batches if replicates else len(workload.places) - 1
+    if replicates:
+        return workload.micro_batches
+    return min(len(workload.places) - 1, MAX_PASSES // workload.micro_batches)

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from itertools import combinations, pairwise
+from functools import cached_property
+from itertools import combinations, groupby, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from bapipe_hls._devices.cluster import Cluster, Site
+from bapipe_hls._engine.messages import Streams
 from bapipe_hls._planner.arrangement import Stage, Work, lists_for, wired
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.routes import route, slowest
 from bapipe_hls._planner.workload import Holding, Table, Workload
 from bapipe_hls._profiles.footprint import running
-from bapipe_hls._schedules.actions import most_in_flight
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes, timeline
 
@@ -56,6 +56,16 @@ class Chain:
         seconds = {kind: self.workload.layer_seconds(x).sum() for kind, x in by_kind.items()}
         return [max(float(seconds[site.kind]), 1e-30) for site in self.sites]
 
+    @cached_property
+    def streams(self) -> list[bool]:
+        """For each site but the last, whether a stream link joins it to the next."""
+        return list(starmap(self.cluster.streams, pairwise(self.sites)))
+
+    @cached_property
+    def bank_sharers(self) -> list[int]:
+        boards = (list(own) for _, own in groupby(self.sites, key=lambda site: site.position))
+        return [sum(map(site.shares_bank, own)) for own in boards for site in own]
+
     @property
     def ideal(self) -> float:
         """The time of a stage if the model could be cut anywhere, and links were free."""
@@ -86,11 +96,6 @@ class Chain:
         return np.maximum(seconds, (crossing * per_byte)[:, None])
 
 
-@lru_cache(maxsize=4096)
-def _in_flight(schedule: str, stage: int, stages: int, micro_batches: int) -> int:
-    return most_in_flight(SCHEDULES[schedule].order(stage, stages, micro_batches))
-
-
 class Setting:
     def __init__(self, chain: Chain, schedule: str) -> None:
         self.chain, self.schedule = chain, schedule
@@ -102,8 +107,13 @@ class Setting:
     @cached_property
     def holdings(self) -> list[Holding]:
         traits, stages = self._traits, len(self.sites)
-        counts = (_in_flight(self.schedule, i, stages, self._count) for i in range(stages))
-        return [Holding(count, traits.recomputes, traits.splits_backward) for count in counts]
+        counts = (traits.in_flight(i, stages, self._count) for i in range(stages))
+        links = (not traits.replicates and x for x in self.chain.streams)
+        streams = starmap(Streams, pairwise([False, *links, False]))
+        return [
+            Holding(count, traits.recomputes, traits.splits_backward, ends, sharers)
+            for count, ends, sharers in zip(counts, streams, self.chain.bank_sharers, strict=True)
+        ]
 
     def _estimate(self, bottleneck: float) -> float:
         """A guess at a step, for the order in which settings are tried."""
@@ -194,17 +204,18 @@ class Setting:
 
     def _replicas(self, effort: Effort) -> Candidate | None:
         last = len(self.workload.places) - 1
-        found = list(
-            filter(None, (self.workload.stage(x, Holding(1), 0, last) for x in self.sites))
-        )
+        each = zip(self.sites, self.holdings, strict=True)
+        found = list(filter(None, (self.workload.stage(*x, 0, last) for x in each)))
         if len(found) < len(self.sites):
             return None
         shares = deal([work.times.busy for _, work in found], self._count)
         stages = [replace(stage, share=n) for (stage, _), n in zip(found, shares, strict=True)]
-        works = [
-            self.workload.all_reduce(self.chain.cluster, stages, x.site, work) for x, work in found
-        ]
-        return self._run((0, last), list(zip(stages, works, strict=True)), effort)
+        by_kind = {x.site.kind: (x.site, work) for x, work in found}
+        works = {
+            kind: self.workload.all_reduce(self.chain.cluster, stages, *own)
+            for kind, own in by_kind.items()
+        }
+        return self._run((0, last), [(x, works[x.site.kind]) for x in stages], effort)
 
 
 def deal(seconds: Sequence[float], micro_batches: int) -> list[int]:

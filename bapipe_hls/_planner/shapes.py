@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property, reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 from bapipe_hls._devices.cluster import Site
 from bapipe_hls._engine.extras import Extras
 from bapipe_hls._engine.logic import logic_of
-from bapipe_hls._engine.memories import Counts, placements
+from bapipe_hls._engine.memories import placements
 from bapipe_hls._engine.routines import Passes
 from bapipe_hls._engine.shape import ADDER_KINDS, EngineShape
+from bapipe_hls._planner.allocation import largest_buffer_bytes
 from bapipe_hls._planner.costs import RangeCosts
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace
-from bapipe_hls._planner.workload import Holding, Table
+from bapipe_hls._planner.workload import Holding, Table, Vector
 from bapipe_hls._resources import Resources
 
 LANES = (32, 16, 8, 4)
@@ -54,9 +56,20 @@ def _fitted(shape: EngineShape, extras: Extras, room: Resources) -> list[EngineS
 
 
 class Best(NamedTuple):
+    score: Table  # the seconds, with a penalty for the engine's size
     seconds: Table  # for one micro-batch; infinite where nothing fits
-    shape: Counts
+    shape: NDArray[np.int8]
     recomputes: NDArray[np.bool_]
+
+    def without(self, ranges: NDArray[np.bool_]) -> "Best":
+        if not ranges.any():
+            return self
+        score, seconds = (np.where(ranges, np.inf, x) for x in (self.score, self.seconds))
+        return self._replace(score=score, seconds=seconds)
+
+    def or_better(self, other: "Best") -> "Best":
+        better = other.score < self.score
+        return Best._make(np.where(better, x, y) for x, y in zip(other, self, strict=True))
 
 
 def passes_for(holding: Holding) -> list[Passes]:
@@ -73,11 +86,19 @@ class SiteOptions:
             for x in (costs.extras_before_loss, costs.extras)
         )
         self.shapes += [x for x in self._for_any_layer if x not in self.shapes]
-        self.pace = dram_pace(site, site.board.beat_lanes(network.widest_beat))
+        beat = site.board.beat_lanes(network.widest_beat)
+        self.pace, self._largest_buffer = dram_pace(site, beat), largest_buffer_bytes(site, beat)
         self._costs, self._site = costs, site
         self._refused: set[tuple[Passes, EngineShape, tuple[int, int]]] = set()
         self._best: dict[object, Best] = {}
         self._overfull: dict[object, NDArray[np.bool_]] = {}
+
+    @cached_property
+    def layer_seconds(self) -> Vector:
+        """On the shape that suits each layer best."""
+        running = (self._costs.running_cycles(x, self.pace) for x in self.shapes)
+        cycles = [np.full(self._costs.count, np.inf), *(np.diff(x.sum(axis=0)) for x in running)]
+        return np.asarray(np.min(cycles, axis=0) / self._site.hertz)
 
     def refuse(self, layers: range, shape: EngineShape, passes: Passes) -> None:
         """Laid out whole, this turned out not to fit."""
@@ -97,25 +118,49 @@ class SiteOptions:
         ]
         return np.asarray(np.minimum.reduce(shares))
 
+    def dram_strain(self, holding: Holding, passes: Passes) -> Table:
+        """The same of DRAM. Stages that share a bank get equal parts of it."""
+        largest, whole = self._costs.dram.sizes(passes, holding.streams)
+        room = self._site.bank_bytes / holding.bank_sharers
+        return np.asarray(np.maximum(largest / self._largest_buffer, whole / room))
+
+    def least_strain(self, holding: Holding, passes: Passes) -> Table:
+        """On the smallest engine, of whichever memory is scarcest."""
+        return np.maximum(self.strain(self.shapes[0], passes), self.dram_strain(holding, passes))
+
+    def overfills_dram(self, holding: Holding, passes: Passes) -> NDArray[np.bool_]:
+        if (key := (passes, holding.streams, holding.bank_sharers)) not in self._overfull:
+            self._overfull[key] = self.dram_strain(holding, passes) > 1
+        return self._overfull[key]
+
     def best(self, holding: Holding | None) -> Best:
         """With None, memory is not counted."""
-        key = holding and (holding.options, self._costs.demand(passes_for(holding)[0]))
-        if key not in self._best:
-            size = self._costs.count + 1
-            best = Best(
-                np.full((size, size), np.inf),
-                np.zeros((size, size), np.int64),
-                np.zeros((size, size), bool),
+        if holding is None:
+            return self._fastest(None)
+        if holding not in self._best:
+            options = (
+                self._fastest(x).without(self.overfills_dram(holding, x))
+                for x in passes_for(holding)
             )
-            scores, smallest = best.seconds.copy(), logic_of(self.shapes[0], Extras()).lut
-            for passes in passes_for(holding) if holding else [None]:
-                for index, seconds in enumerate(self._seconds(passes)):
-                    growth = logic_of(self.shapes[index], Extras()).lut / smallest
-                    score = seconds * (1 + _SIZE_PENALTY * np.log2(growth))
-                    better = score < scores
-                    values = (score, seconds, index, bool(passes and passes.recomputes))
-                    for table, value in zip((scores, *best), values, strict=True):
-                        np.copyto(table, np.asarray(value), where=better)
+            self._best[holding] = reduce(Best.or_better, options)
+        return self._best[holding]
+
+    def _fastest(self, passes: Passes | None) -> Best:
+        """Among the shapes that fit on chip."""
+        key = passes and (passes.recomputes, self._costs.demand(passes))
+        if key not in self._best:
+            size = (self._costs.count + 1,) * 2
+            recomputes = np.full(size, bool(passes and passes.recomputes))
+            best = Best(
+                np.full(size, np.inf), np.full(size, np.inf), np.zeros(size, np.int8), recomputes
+            )
+            smallest = logic_of(self.shapes[0], Extras()).lut
+            for index, seconds in enumerate(self._seconds(passes)):
+                growth = logic_of(self.shapes[index], Extras()).lut / smallest
+                score = seconds * (1 + _SIZE_PENALTY * np.log2(growth))
+                better = score < best.score
+                for table, value in zip(best, (score, seconds, index), strict=False):
+                    np.copyto(table, np.asarray(value), where=better)
             self._best[key] = best
         return self._best[key]
 

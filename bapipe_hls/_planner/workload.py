@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._devices.cluster import Cluster, Site
+from bapipe_hls._engine.messages import Streams
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
 from bapipe_hls._schedules.schedule import Recomputes
 
@@ -15,11 +16,13 @@ Vector = NDArray[np.float64]
 
 
 class Holding(NamedTuple):
-    """What a schedule asks of a stage's memory."""
+    """What a schedule and a choice of sites ask of a stage's memory."""
 
     in_flight: int
     recomputes: Recomputes = "never"
     splits_backward: bool = False
+    streams: Streams = Streams()  # a stream link's messages wait in its DRAM
+    bank_sharers: int = 1  # the stages that draw on its DRAM bank, itself among them
 
     @property
     def options(self) -> tuple[bool, ...]:

@@ -8,15 +8,20 @@ from collections.abc import Iterable, Mapping
 from bapipe_hls._errors import InputError
 from bapipe_hls._profiles.profile import Node, Profile, Seconds, halved
 
+_MOST_CHARACTERS, _MOST_LINES = 2**24, 100_000  # ResNet-50's has 369 lines
 _FIELDS = ("forward_compute_time", "backward_compute_time", "activation_size", "parameter_size")
 _CHANNELS = re.compile(r"(?:Conv\dd\(\d+, |Linear\(in_features=\d+, out_features=)(\d{1,9})\b")
 
 
 def read_pipedream(text: str, devices: Iterable[str], samples: int) -> Profile:
     """Its figures stand for one micro-batch, on any device."""
+    if len(text) > _MOST_CHARACTERS or len(lines := text.splitlines()) > _MOST_LINES:
+        raise InputError(
+            f"A profile can have at most {_MOST_LINES:,} lines and {_MOST_CHARACTERS:,} characters."
+        )
     described: dict[str, tuple[str, list[float]]] = {}
     edges = []
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate(lines, start=1):
         fields = [field.strip() for field in line.split(" -- ")]
         if len(fields) == 2:
             edges.append((number, fields[0], fields[1]))

@@ -12,4 +12,6 @@ def _order(_stage: int, _stages: int, micro_batches: int) -> Iterator[Action]:
     return alternate(1, micro_batches)
 
 
-DATA_PARALLEL = Schedule("dp", _order, rank=8, recomputes="never", replicates=True)
+DATA_PARALLEL = Schedule(
+    "dp", _order, rank=8, recomputes="never", replicates=True, holds=lambda *_: 1
+)

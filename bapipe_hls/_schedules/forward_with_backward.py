@@ -15,4 +15,11 @@ def _order(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
             yield Action(Kind.BACKWARD, step - lead)
 
 
-PARALLEL = Schedule("fbp-as", _order, rank=4, recomputes="never", streams=True)
+PARALLEL = Schedule(
+    "fbp-as",
+    _order,
+    rank=4,
+    recomputes="never",
+    streams=True,
+    holds=lambda stage, stages: 2 * (stages - stage),
+)

@@ -74,6 +74,17 @@ def _greedy(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action
 
 
 ZERO_BUBBLE = Schedule(
-    "zb-h1", partial(_order, 1), rank=5, recomputes="never", splits_backward=True
+    "zb-h1",
+    partial(_order, 1),
+    rank=5,
+    recomputes="never",
+    splits_backward=True,
+    holds=lambda _, stages: stages,
 )
-AUTOMATIC = ZERO_BUBBLE._replace(name="zb-auto", order=partial(_order, 2), rank=6, adapted=_greedy)
+AUTOMATIC = ZERO_BUBBLE._replace(
+    name="zb-auto",
+    order=partial(_order, 2),
+    rank=6,
+    adapted=_greedy,
+    holds=lambda _, stages: 2 * stages - 1,
+)

@@ -3,9 +3,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 import bapipe_hls as bp
+from bapipe_hls._onnx import writing
 from support import models
 from support.graphs import small_mlp
 
@@ -105,3 +107,13 @@ def test_warnings_reach_python_once_at_the_callers_line(tmp_path):
         bp.load_plan(tmp_path / "plan.json")
     for caught in (planned, loaded):
         assert [(str(x.message), x.filename) for x in caught] == [(*plan.warnings, __file__)]
+
+
+def test_a_torch_model_too_large_for_one_file_is_saved_with_its_plan(tmp_path, monkeypatch):
+    module = nn.Linear(64, 8)
+    plan = bp.plan(bp.from_torch(module, torch.randn(2, 64)), "cpu", batch=4)
+    monkeypatch.setattr(writing, "SINGLE_FILE_BYTES", 1000)
+    plan.save(tmp_path / "plan.json")
+    again = bp.load_plan(tmp_path / "plan.json")
+    assert sorted(x.suffix for x in again._model._files) == [".data", ".onnx"]
+    assert again._graph.values()["weight"].tolist() == module.weight.tolist()

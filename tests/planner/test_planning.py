@@ -167,15 +167,6 @@ def test_what_fits_in_bytes_but_not_in_blocks_is_refused(tmp_path):
     assert weights + activations < room == 516.1
 
 
-def test_batchnorm_keeps_four_samples_unless_forced(tmp_path):
-    module = nn.Sequential(models.conv_norm(3, 8, 3, 1), nn.Flatten(), nn.Linear(512, 4))
-    model = models.export(module, (3, 8, 8), tmp_path / "m.onnx")
-    free = bp.plan(model, "2xzcu104", batch=32, stages=2)
-    assert free.micro_batches <= 8
-    assert free.warnings == ()
-    assert "only 2 sample" in bp.plan(model, "zcu104", batch=32, micro_batches=16).warnings[0]
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -159,3 +160,12 @@ def test_sends_that_block_are_not_sno(n, m, f, b, data):
     times = [StageTimes(f + s * (i < n - 1), b + s * (i > 0)) for i in range(n)]
     blocking = end(action_lists("1f1b-sno", [False] * n, max(m, n)), times)
     assert blocking == (max(m, n) + n - 1) * (f + b) + (2 * (n + max(m, n)) - 5) * s
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_count_in_flight_is_that_of_the_order(name):
+    schedule = SCHEDULES[name]
+    for stages, count in itertools.product(range(1, 7), (1, 2, 3, 5, 8, 11, 12, 13, 40)):
+        for stage in range(stages):
+            counted = most_in_flight(schedule.order(stage, stages, count))
+            assert schedule.in_flight(stage, stages, count) == counted
