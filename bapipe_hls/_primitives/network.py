@@ -117,9 +117,10 @@ def build_network(
     state_in_dram: bool = False,
 ) -> Network:
     tolerant = tolerant_layers(graph) if recipe.block_float and band_values else ()
-    store = Store(graph, lanes, Tier(band_values, state_in_dram, tolerant))
-    build = Builder(graph, store, samples, True, trains_batchnorm(graph, recipe))
-    if build.batch_statistics and samples > 1:
+    batch_statistics = trains_batchnorm(graph, recipe)
+    store = Store(graph, lanes, Tier(band_values, state_in_dram, tolerant, batch_statistics))
+    build = Builder(graph, store, samples, True, batch_statistics)
+    if batch_statistics and samples > 1:
         build.expect_padding()
     scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
     layers = _by_layer(build, graph, scores.fused if scores else {})

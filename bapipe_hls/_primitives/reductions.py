@@ -20,6 +20,8 @@ _OVERHEAD = 64
 _WIDEST_WORDS = 4  # of any vector unit
 _FEWEST_TERMS = 16  # in each of a sample's own partial sums, so that they take little memory
 
+_Split = tuple[int, int]  # a loop, and how many partial sums to keep along it
+
 
 def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
     if primitive.shares:
@@ -44,7 +46,10 @@ def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
     if wide and lane in kept + apart:
         assert lane is not None
         rows *= ceil_div(primitive.extents[lane], _WIDEST_WORDS * lanes)
-    loop, ways = _best_split(primitive, others, rows)
+    choices = _splits(primitive, others)
+    if tier.bands_by_sample and others[1:] and not _samples_in_a_band(primitive, tier):
+        choices = [choice for choice in choices if choice[0] != 0]
+    loop, ways = _best_split(primitive, others, rows, choices)
     if ways > 1:
         apart.append(len(primitive.extents))
         primitive = _dealt(primitive, loop, ways)
@@ -57,18 +62,25 @@ def _dealt(primitive: Primitive, loop: int, ways: int) -> Primitive:
     return primitive.substituted({loop: Index(((loop, ways), (len(extents) - 1, 1)))}, extents)
 
 
+def _samples_in_a_band(primitive: Primitive, tier: Tier) -> int:
+    """About how many whole ones a turn works on."""
+    samples = primitive.extents[0]
+    far = [x.buffer.size for x in primitive.inputs if tier.holds(x.buffer)]
+    if not far or tier.band_values is None:
+        return samples
+    return min(samples, samples * tier.band_values // (OPERANDS * max(far)))
+
+
 def _by_sample(primitive: Primitive, shares: Access, lanes: int, tier: Tier) -> list[Primitive]:
     """The first part keeps the samples apart too, and the second weights them as it adds them."""
-    lane, (x,) = primitive.out.lane_loop, primitive.inputs
+    lane, together = primitive.out.lane_loop, max(1, _samples_in_a_band(primitive, tier))
     assert lane is not None
-    samples = together = primitive.extents[0]
-    if tier.band_values and tier.holds(x.buffer):
-        together = min(samples, max(1, samples * tier.band_values // (OPERANDS * x.buffer.size)))
     apart = [0, lane]
     if within := primitive.reduced[1:]:
         rows = together * ceil_div(primitive.extents[lane], _WIDEST_WORDS * lanes)
         terms = math.prod(primitive.extents[loop] for loop in within)
-        loop, ways = _best_split(primitive, within, rows, max(1, terms // _FEWEST_TERMS))
+        choices = [x for x in _splits(primitive, within) if x[1] <= max(1, terms // _FEWEST_TERMS)]
+        loop, ways = _best_split(primitive, within, rows, choices)
         if ways > 1:
             apart.append(len(primitive.extents))
             primitive = _dealt(primitive, loop, ways)
@@ -95,19 +107,20 @@ def _by_words(primitive: Primitive, loop: int, lanes: int) -> Primitive:
     return replace(primitive, extents=extents, operands=tuple(map(change, primitive.operands)))
 
 
-def _best_split(
-    primitive: Primitive, loops: list[int], rows: int, most: float = math.inf
-) -> tuple[int, int]:
-    """The loop to split, and how many partial sums to keep. Bands want the outer loops whole."""
+def _splits(primitive: Primitive, loops: list[int]) -> list[_Split]:
+    """Bands want the outer loops whole, so the inner ones come first."""
+    return [(loop, d) for loop in loops[::-1] for d in divisors(primitive.extents[loop])]
+
+
+def _best_split(primitive: Primitive, loops: list[int], rows: int, choices: list[_Split]) -> _Split:
     blocks = math.prod(primitive.extents[loop] for loop in loops)
 
-    def cycles(choice: tuple[int, int]) -> int:
+    def cycles(choice: _Split) -> int:
         ways = choice[1]
         second = ways * max(rows, REUSE_DISTANCE) + _OVERHEAD if ways > 1 else 0
         return blocks // ways * max(rows * ways, REUSE_DISTANCE) + second
 
-    choices = ((loop, d) for loop in loops[::-1] for d in divisors(primitive.extents[loop]))
-    return min((x for x in choices if x[1] <= most), key=cycles)
+    return min(choices, key=cycles)
 
 
 def _in_two(

@@ -19,6 +19,9 @@ class Tier:
     band_values: int | None = None  # what a turn may fetch; with None, all stays on chip
     holds_state: bool = False  # large parameters' masters, gradients and optimizer state
     tolerant: Container[str] = ()  # the layers whose results may be rounded to bf16
+    # Where a band is less than a sample, sums leave their loop over the samples to the bands. With
+    # BatchNorm's large micro-batches they would split it, and then run slowly or have no bands.
+    bands_by_sample: bool = False
     pinned: set[Buffer] = field(default_factory=set)  # on chip, such as sums that span bands
     halved: set[Buffer] = field(default_factory=set)
 

@@ -58,6 +58,17 @@ def test_the_kernels_take_any_length_as_data(options, tolerance, cnn):
         assert_steps(pipeline, plan, module, shape, SHORT, tolerance)
 
 
+def test_large_micro_batches_can_be_cut_into_bands_smaller_than_a_sample(tmp_path):
+    def build():
+        layers = [models.conv_norm(1, 32, 3, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return nn.Sequential(*layers), (1, 6, 6)
+
+    module, shape, model = exported(build, tmp_path)
+    plan = forced_plan(model, 16, 16, band_values=1024)
+    with interpreted(plan) as pipeline:
+        assert_steps(pipeline, plan, module, shape, [[11]])
+
+
 def test_padding_changes_nothing_but_rounding(cnn):
     """Against kernels that were made for the short length, to within a step of bf16."""
     module, shape, model = cnn
