@@ -5,14 +5,17 @@ batch size of 1, wherever in it the batch lies. Backends put an axis of samples 
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from bapipe_hls._errors import InputError
 from bapipe_hls._graph.operations import BatchNorm, Operation
-from bapipe_hls._graph.weights import HUGE, Floats, Parameter, Shape, Weight
+from bapipe_hls._graph.weights import HUGE, Floats, Parameter, Role, Shape, Weight
 
 Operand = str | Weight  # an activation goes by its name
 LARGEST_INTEGER = 2**24  # integers are held as float32, which is exact up to here
@@ -42,6 +45,12 @@ class Layer:
         """Whether it takes statistics to which a sample adds only one value a channel."""
         return self.takes_statistics and math.prod(self.shape) == self.shape[1]
 
+    @property
+    def statistics(self) -> list[str]:
+        """The stored tensors that hold a BatchNorm's running mean and variance."""
+        operands = self.inputs[3:] if isinstance(self.operation, BatchNorm) else ()
+        return [name for x in operands if isinstance(x, Weight) for name in x.names]
+
     def optional(self, position: int) -> Operand | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -60,6 +69,15 @@ class Port:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.batch_axis)
 
 
+class Tracking(NamedTuple):
+    """A micro-batch takes a running statistic to `kept` times its value, plus the sum over the
+    BatchNorm's calls of `share` times what that call has seen. The sum may go in any order."""
+
+    kept: float
+    share: float  # of this call; later ones have worn it down
+    calls: int
+
+
 @dataclass(frozen=True)
 class Graph:
     inputs: Mapping[str, Port]
@@ -69,6 +87,7 @@ class Graph:
     parameters: Mapping[str, Parameter]
     warnings: tuple[str, ...]
     splits: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # that were applied
+    file_order: tuple[str, ...] = ()  # of the layers' names, if they may run in another
 
     @property
     def has_batchnorm(self) -> bool:
@@ -79,16 +98,57 @@ class Graph:
         return any(layer.needs_pairs for layer in self.layers)
 
     @cached_property
+    def trackings(self) -> dict[str, Tracking]:
+        """For each layer that takes statistics. Those with the same running ones are calls of one
+        BatchNorm, and act in the file's order."""
+        places = {name: place for place, name in enumerate(self.file_order)}
+        calls: dict[object, dict[str, float]] = defaultdict(dict)
+        for layer in sorted(self.layers, key=lambda layer: places.get(layer.name, 0)):
+            if isinstance(layer.operation, BatchNorm) and not layer.operation.held:
+                calls[layer.inputs[3:]][layer.name] = layer.operation.momentum
+        return {
+            name: Tracking(math.prod(kept), (1 - kept[i]) * math.prod(kept[i + 1 :]), len(kept))
+            for own in calls.values()
+            for kept in [list(own.values())]
+            for i, name in enumerate(own)
+        }
+
+    def _tracked(self) -> Iterator[tuple[str, Tracking]]:
+        for layer in self.layers:
+            if layer.takes_statistics:
+                yield from ((name, self.trackings[layer.name]) for name in layer.statistics)
+
+    @cached_property
     def momenta(self) -> dict[str, float]:
         """For each running statistic, the share of it that a micro-batch leaves."""
-        return {
-            name: layer.operation.momentum
-            for layer in self.layers
-            if isinstance(layer.operation, BatchNorm) and not layer.operation.held
-            for weight in layer.inputs[3:]
-            if isinstance(weight, Weight)
-            for name in weight.names
-        }
+        return {name: tracking.kept for name, tracking in self._tracked()}
+
+    @cached_property
+    def call_counts(self) -> dict[str, int]:
+        """For each running statistic, how many times a micro-batch updates it."""
+        return {name: tracking.calls for name, tracking in self._tracked()}
+
+    def check_tracking(self) -> None:
+        """Refuses running statistics that training cannot move, or show, as torch does."""
+        for layer in self.layers:
+            if layer.takes_statistics and not all(map(self._is_statistic, layer.inputs[3:])):
+                raise InputError(
+                    f"The file computes the running mean or variance of BatchNorm {layer.name!r}, "
+                    "so training could not update it, and predictions would use a stale one. Store "
+                    "both as tensors of their own, or use --batchnorm frozen."
+                )
+            moving = [name for name in layer.statistics if name in self.momenta]
+            if moving and not layer.takes_statistics:
+                raise InputError(
+                    f"BatchNorm {layer.name!r} is in evaluation mode and reads {moving[0]!r}, "
+                    "which another call of it updates during a step. Put all its calls in one "
+                    "mode, or use --batchnorm frozen."
+                )
+
+    def _is_statistic(self, operand: Operand | None) -> bool:
+        return isinstance(operand, Weight) and all(
+            self.parameters[name].role is Role.STATISTIC for name in operand.names
+        )
 
     def layer_names(self, positions: Iterable[int]) -> list[str]:
         return [self.layers[position].name for position in positions]

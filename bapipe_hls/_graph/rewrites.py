@@ -20,7 +20,8 @@ def sources_of(graph: Graph) -> list[list[int]]:
 
 
 def reordered(graph: Graph, order: Sequence[int]) -> Graph:
-    return replace(graph, layers=tuple(graph.layers[i] for i in order))
+    file_order = graph.file_order or tuple(layer.name for layer in graph.layers)
+    return replace(graph, layers=tuple(graph.layers[i] for i in order), file_order=file_order)
 
 
 def parts_of(name: str, starts: Sequence[int], channels: int) -> dict[str, range]:

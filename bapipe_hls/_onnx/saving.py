@@ -19,7 +19,7 @@ def with_values(model: Model, values: Mapping[str, Floats]) -> bytes:
     return serialised
 
 
-def trained_proto(model: Model, values: Mapping[str, Floats]) -> onnx.ModelProto:
+def trained_proto(model: Model, values: Mapping[str, Array]) -> onnx.ModelProto:
     """The user's own graph with `values` under the same tensor names."""
     proto, source = onnx.ModelProto(), model._source
     proto.CopyFrom(model._proto)
@@ -63,6 +63,22 @@ def _store(proto: onnx.ModelProto, tensors: dict[str, onnx.TensorProto]) -> None
             )
 
 
+def with_counters(
+    model: Model, graph: Graph, values: Mapping[str, Floats], micro_batches: int
+) -> dict[str, Array]:
+    """Adds the `num_batches_tracked` that the file keeps beside running statistics among `values`.
+    Each call of a BatchNorm counts once in each of the `micro_batches`."""
+    tensors = {tensor.name: tensor for tensor in model._proto.graph.initializer}
+    record, counted = model._source.exporter.record, dict[str, Array](values)
+    names = record.state if record else {name: name for name in tensors}
+    for key, name in names.items():
+        mean = names.get(key.removesuffix(_COUNTER) + _MEAN, "")
+        if key.endswith(_COUNTER) and mean in values:
+            before, calls = numpy_helper.to_array(tensors[name]), graph.call_counts.get(mean, 0)
+            counted[name] = np.asarray(before + calls * micro_batches, before.dtype)
+    return counted
+
+
 def state_of(
     model: Model, graph: Graph, values: Mapping[str, Floats], micro_batches: int
 ) -> dict[str, Array]:
@@ -72,14 +88,8 @@ def state_of(
     if record is None:
         return {name: np.array(values.get(name, value)) for name, value in stored.items()}
     tensors = {tensor.name: tensor for tensor in model._proto.graph.initializer}
-    state: dict[str, Array] = {}
-    for key, name in record.state.items():
-        state[key] = np.array(
-            values[name] if name in values else numpy_helper.to_array(tensors[name])
-        )
-        if (
-            key.endswith(_COUNTER)
-            and record.state.get(key.removesuffix(_COUNTER) + _MEAN) in values
-        ):
-            state[key] += micro_batches
-    return state
+    changed = with_counters(model, graph, values, micro_batches)
+    return {
+        key: np.array(changed[name] if name in changed else numpy_helper.to_array(tensors[name]))
+        for key, name in record.state.items()
+    }

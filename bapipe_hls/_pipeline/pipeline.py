@@ -20,7 +20,6 @@ from bapipe_hls._pipeline.state import StageStates
 from bapipe_hls._pipeline.timeline import logged_times, measured_events
 from bapipe_hls._primitives.optimizers import step_scalars
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
-from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import Event
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array, put_samples, window
@@ -48,7 +47,6 @@ class Pipeline(StageStates):
         has_streams = any(stage.receivers for stage in manifest.stages)
         # In rounds, so that a fast stage cannot fill memory ahead of a slow one.
         self._per_round = manifest.micro_batches if has_streams else 16 * len(devices)
-        self._replicated = SCHEDULES[manifest.schedule].replicates
         self._actions = [
             [Action(Kind(action.kind), action.micro_batch) for action in stage.schedule]
             for stage in manifest.stages
@@ -129,10 +127,8 @@ class Pipeline(StageStates):
             values[: len(scalars)] = scalars
             return values
 
-        before = self.values() if self._replicated and self._statistics() else None
         overflowed = _flagged(self._each("update", message))
-        if before:
-            self._merge_statistics(before, self._ran)
+        self._merge_statistics(self._ran)
         return overflowed
 
     def infer(self, inputs: Tensors) -> Prediction:

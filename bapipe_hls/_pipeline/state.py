@@ -1,12 +1,13 @@
 """The state of all stages, by the model's own parameter names."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from bapipe_hls._pipeline.backend import Tensors
 from bapipe_hls._pipeline.crew import Crew
 from bapipe_hls._primitives.optimizers import MOMENTS
+from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array, CopyMap
 from bapipe_host.stage import StageImages
@@ -37,6 +38,13 @@ class StageStates:
         self._loaded: Tensors = {}
         self._uses = _summed((x, np.ones(())) for stage in self._images for x in stage.trained)
         self._has_ties = any(count.max() > 1 for count in self._uses.values())
+        self._replicated = SCHEDULES[manifest.schedule].replicates
+        # Replicas, and the calls of one BatchNorm, each move a copy of the running statistics.
+        moving = [[x for x in stage.copies if x.copy.momentum != 1] for stage in self._images]
+        counts = _summed((x, np.ones(())) for own in moving for x in own)
+        self._unmerged = [[x for x in own if counts[x.copy.name].max() > 1] for own in moving]
+        self._momenta = {x.copy.name: x.copy.momentum for own in self._unmerged for x in own}
+        self._merged: Tensors = {}  # what those copies hold between steps
 
     def _each(self, action: str, message: Callable[[int], Array] | None = None) -> list[Array]:
         drivers = self._crew.drivers
@@ -48,6 +56,9 @@ class StageStates:
 
     def load(self, values: Tensors, moments: Sequence[Tensors] = ()) -> None:
         self._loaded = values
+        self._merged = {
+            name: np.array(values[name], np.float32, order="C") for name in self._momenta
+        }
         self._each("load", lambda index: self._images[index].image(values, moments))
 
     def values(self) -> dict[str, Array]:
@@ -82,24 +93,29 @@ class StageStates:
         if self._has_ties:
             self.set_gradients(self.gradients())
 
-    def _statistics(self) -> dict[str, float]:
-        copies = self._images[0].manifest.parameters
-        return {copy.name: copy.momentum for copy in copies if copy.role == "statistic"}
+    def _merge_statistics(self, runs: Sequence[int]) -> None:
+        """Gives every copy of a running statistic what one BatchNorm would have had after all the
+        step's micro-batches, in order. `runs` counts those that each stage has run.
 
-    def _merge_statistics(self, before: Mapping[str, Array], runs: Sequence[int]) -> None:
-        """Each replica has tracked its own run of micro-batches from the same start. The result is
-        what one device would have had after all the runs, in order."""
-        momenta, stored = self._statistics(), self._each("store")
-        merged = {name: before[name].astype(float) for name in momenta}
-        tracked = [[x for x in stage.copies if x.copy.name in momenta] for stage in self._images]
-        for count, copies, image in zip(runs, tracked, stored, strict=True):
-            own = _summed((mapped, mapped.take(image)) for mapped in copies)
-            for name, momentum in momenta.items():
-                merged[name] = own[name] + momentum**count * (merged[name] - before[name])
+        All copies began alike. Each has worn that start down over its stage's micro-batches, and
+        added what its own call of the BatchNorm saw in them.
+        """
+        if not self._momenta:
+            return
+        stored = self._each("store")
+        merged = {name: x.astype(float) for name, x in self._merged.items()}
+        for stages in [[i] for i in range(len(runs))] if self._replicated else [range(len(runs))]:
+            left = {name: momentum ** runs[stages[0]] for name, momentum in self._momenta.items()}
+            merged = {name: left[name] * x for name, x in merged.items()}
+            for index, mapped in ((i, x) for i in stages for x in self._unmerged[i]):
+                name = mapped.copy.name
+                start = left[name] * self._merged[name].ravel()[mapped.origins].astype(float)
+                merged[name].reshape(-1)[mapped.origins] += mapped.take(stored[index]) - start
 
         def overwritten(index: int) -> Array:
-            for mapped in tracked[index]:
-                mapped.put(stored[index], merged[mapped.copy.name])
+            for mapped in self._unmerged[index]:
+                mapped.put(stored[index], self._merged[mapped.copy.name])
             return stored[index]
 
+        self._merged = {name: x.astype(np.float32) for name, x in merged.items()}
         self._each("load", overwritten)

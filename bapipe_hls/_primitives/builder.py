@@ -52,6 +52,7 @@ class Builder:
         self.views: dict[str, View] = {}
         self.recorded: list[Primitive] = []
         self.shares: View | None = None  # see `expect_padding`
+        self.trackings = model.trackings
         self._ports, self._layers = model.inputs, model.layers
         self._arranged: dict[tuple[View, int], View] = {}
 

@@ -118,6 +118,8 @@ def build_network(
 ) -> Network:
     tolerant = tolerant_layers(graph) if recipe.block_float and band_values else ()
     batch_statistics = trains_batchnorm(graph, recipe)
+    if batch_statistics:
+        graph.check_tracking()
     store = Store(graph, lanes, Tier(band_values, state_in_dram, tolerant, batch_statistics))
     build = Builder(graph, store, samples, True, batch_statistics)
     if batch_statistics and samples > 1:

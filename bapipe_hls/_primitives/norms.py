@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph import operations as ops
-from bapipe_hls._graph.graph import Layer
+from bapipe_hls._graph.graph import Layer, Operand
+from bapipe_hls._graph.weights import Weight, resized
 from bapipe_hls._primitives.builder import Builder
 from bapipe_hls._primitives.ir import Op
 from bapipe_hls._primitives.rules import decomposes
@@ -49,21 +50,19 @@ def check_statistics(layer: Layer, samples: int) -> None:
 @decomposes(ops.BatchNorm)
 def batch_norm(build: Builder, layer: Layer, operation: ops.BatchNorm) -> View:
     x = build.laid(build.source(layer.inputs[0], CHANNELS), CHANNELS)
-    gain, shift, mean, variance = (per_channel(build, weight, x) for weight in layer.inputs[1:])
+    gain, shift = (per_channel(build, weight, x) for weight in layer.inputs[1:3])
+    mean, variance = (_running(build, layer, weight, x) for weight in layer.inputs[3:])
     own = build.batch_statistics and not operation.held
     if own:
         check_statistics(layer, x.shape[0])
-        axes, shares = (
-            [axis for axis in range(len(x.shape)) if axis != CHANNELS],
-            build.shares_of(x),
-        )
+        axes = [axis for axis in range(len(x.shape)) if axis != CHANNELS]
+        shares, (kept, share, _) = build.shares_of(x), build.trackings[layer.name]
         count = _count(x, axes[1:] if shares else axes)  # shares have divided by the samples
         negated = _negated_mean(build, x, axes, count)
         squares = _squared_deviations(build, x, negated, axes, count, layer)
         padded = build.fma("add epsilon", squares, 1 / count, operation.epsilon)
-        share = 1 - operation.momentum
-        _track(build, mean, negated, -share, operation.momentum)
-        _track(build, variance, squares, _unbiased(build, share, count, shares), operation.momentum)
+        _track(build, mean, negated, -share, kept)
+        _track(build, variance, squares, _unbiased(build, share, count, shares), kept)
     else:
         negated = build.fma("mean", mean, -1.0)
         padded = build.fma("add epsilon", variance, 1.0, operation.epsilon)
@@ -73,6 +72,15 @@ def batch_norm(build: Builder, layer: Layer, operation: ops.BatchNorm) -> View:
     if own:
         return build.standardised(x, scale, offset, (negated, inverse))
     return build.fma("normalise", x, scale, offset)
+
+
+def _running(build: Builder, layer: Layer, operand: Operand | None, x: View) -> View:
+    """Each call of a BatchNorm tracks in a copy of its own, wherever the cuts fall, and the host
+    merges the copies."""
+    if not isinstance(operand, Weight) or not layer.takes_statistics:
+        return per_channel(build, operand, x)
+    shape = resized((1,) * len(x.shape), CHANNELS, x.shape[CHANNELS])
+    return build.store.parameter(operand.reshaped(shape), CHANNELS, owner=layer.name)
 
 
 def _negated_mean(build: Builder, x: View, axes: Sequence[int], count: int) -> View:
@@ -104,7 +112,7 @@ def _squared_deviations(
 
 def _track(build: Builder, running: View, observed: View, scale: View | float, kept: float) -> None:
     pending = build.store.partner(running)
-    if pending is None:  # the file computes these statistics, so it has no place for new ones
+    if pending is None:  # a layer outside any network has no lasting state
         return
     share = build.fma("running statistics", observed, scale)
     build.map("running statistics", Op.MULTIPLY_ADD, pending, kept, share, out=pending)

@@ -42,11 +42,13 @@ class Store:
             return float(np.clip(parameter.value.item(), -HUGE, HUGE))
         return None
 
-    def parameter(self, weight: Weight, lane: int, tiled: bool = False) -> View:
-        """A tiled one feeds the array: its last two axes are summed over and kept, in turn."""
-        key = (weight, lane, tiled)
+    def parameter(self, weight: Weight, lane: int, tiled: bool = False, owner: str = "") -> View:
+        """A tiled one feeds the array: its last two axes are summed over and kept, in turn.
+        Each `owner` gets a copy of its own."""
+        key = (weight, lane, tiled, owner)
         if key not in self._views:
-            (home,) = set(map(self.home, weight.names))
+            homes = set(map(self.home, weight.names))
+            home = homes.pop() if len(homes) == 1 else Home.FIXED
             view = lane_view(weight.shape, lane, self.lanes, home)
             if tiled:
                 *matrices, rows, columns = weight.shape

@@ -113,11 +113,12 @@ def _receivers(layout: Layout, index: int) -> list[host.Receiver]:
 
 
 def _copies(layout: Layout, buffer: Buffer) -> list[host.ParameterCopy]:
-    copy, momenta = layout.network.store.copies[buffer], layout.network.graph.momenta
+    network, copy = layout.network, layout.network.store.copies[buffer]
+    momenta = network.graph.momenta if network.trains_batchnorm else {}
     return [
         host.ParameterCopy(
             part.name,
-            layout.network.graph.parameters[part.name].role.value,
+            network.graph.parameters[part.name].role.value,
             list(part.shape),
             [host.Rearrangement(kind, list(by)) for kind, by in part.steps],
             _placement(copy.view, layout.state.offsets),

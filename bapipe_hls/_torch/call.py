@@ -41,11 +41,6 @@ class Call:
         operand = self.layer.optional(position)
         return self.net.literals.get(operand) if isinstance(operand, Weight) else None
 
-    def is_tracked(self, position: int) -> bool:
-        """Whether that operand is a running statistic that training moves."""
-        operand = self.layer.optional(position)
-        return isinstance(operand, Weight) and operand.names[0] in self.net.momenta
-
     def table(
         self, key: object, make: Callable[[], ArrayLike], dtype: torch.dtype = torch.float32
     ) -> Tensor:

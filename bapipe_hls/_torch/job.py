@@ -1,6 +1,7 @@
 """What every rank is told of a plan. It holds no weights, so that it is cheap to send."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph import rewrites
-from bapipe_hls._graph.graph import Graph, Layer, Port
+from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
 from bapipe_hls._graph.scores import Scores, scores_of
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._onnx.readers.elementwise import PREDICATES
@@ -47,6 +48,7 @@ class Net:
     roles: Mapping[str, Role]
     literals: Mapping[Weight, float]  # operands that are one number, which no user can change
     momenta: Mapping[str, float]  # of the statistics that training moves
+    trackings: Mapping[str, Tracking]  # of the layers that move them
     batch_statistics: bool
     scores: Scores | None  # None under `mse`
     optimizer: str
@@ -83,6 +85,16 @@ class Net:
             if maker < cut <= self.last_reads.get(name, -1)
         ]
 
+    @cached_property
+    def shared_statistics(self) -> dict[Weight, list[int]]:
+        """The running statistics that several layers move, each with those layers' positions."""
+        calls = defaultdict(list)
+        for position, layer in enumerate(self.layers):
+            if layer.name in self.trackings and self.trackings[layer.name].calls > 1:
+                for weight in (x for x in layer.inputs[3:] if isinstance(x, Weight)):
+                    calls[weight].append(position)
+        return dict(calls)
+
     def check_batchnorm(self, samples: int) -> None:
         for layer in self.layers if self.batch_statistics else ():
             if layer.takes_statistics:
@@ -91,6 +103,8 @@ class Net:
 
 def net_of(graph: Graph, recipe: Recipe, autocast: bool) -> Net:
     store, tracks = Store(graph, lanes=1), trains_batchnorm(graph, recipe)
+    if tracks:
+        graph.check_tracking()
     weights = [x for layer in graph.layers for x in layer.inputs if isinstance(x, Weight)]
     roles = {name: parameter.role for name, parameter in graph.parameters.items()}
     return Net(
@@ -100,7 +114,8 @@ def net_of(graph: Graph, recipe: Recipe, autocast: bool) -> Net:
         graph.output,
         roles,
         {x: value for x in weights if (value := store.literal(x)) is not None},
-        {n: m for n, m in graph.momenta.items() if tracks and roles[n] is Role.STATISTIC},
+        graph.momenta if tracks else {},
+        graph.trackings if tracks else {},
         tracks,
         scores_of(graph) if recipe.loss == "cross-entropy" else None,
         recipe.optimizer,
@@ -121,7 +136,7 @@ class Job:
         """Of all that decides which messages travel, in which order and of which shapes."""
         net = self.net
         cuts = [net.crossings(layers.start) for layers in self.stages]
-        weights = net.roles, net.momenta, net.optimizer, net.autocast, net.scores
+        weights = net.roles, net.trackings, net.optimizer, net.autocast, net.scores
         described = net.layers, weights, cuts, self.samples, self.stages, self.actions
         return hashlib.sha256(repr(described).encode()).hexdigest()
 

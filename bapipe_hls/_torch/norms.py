@@ -34,16 +34,16 @@ def batch_norm(
     call: Call, mode: Mode, operation: ops.BatchNorm, x: Tensor, *per_channel: Tensor
 ) -> Tensor:
     gain, shift, *running = (vector.squeeze(0) for vector in per_channel)
-    from_batch = mode.batch_statistics and not operation.held
-    mean, variance = (  # torch moves whichever it is given
-        vector.detach().clone()
-        if from_batch and not (mode.tracks and call.is_tracked(i))
-        else vector
-        for i, vector in enumerate(running, start=3)
-    )
-    share, epsilon = 1 - operation.momentum, operation.epsilon
-    images = x.flatten(0, 1)
+    from_batch, given = mode.batch_statistics and not operation.held, running
+    _, share, calls = call.net.trackings[call.layer.name] if from_batch else (1.0, 0.0, 1)
+    # Torch moves whichever it is given. One call of several only adds its share to the running
+    # statistics, and its stage wears them down once for each micro-batch.
+    if from_batch and (calls > 1 or not mode.tracks):
+        given = list(map(torch.zeros_like, running))
+    images, (mean, variance), epsilon = x.flatten(0, 1), given, operation.epsilon
     out = functional.batch_norm(images, mean, variance, gain, shift, from_batch, share, epsilon)
+    if calls > 1 and mode.tracks:
+        torch._foreach_add_(running, given)
     return out.view(x.shape)
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bapipe_hls._graph.weights import Weight
@@ -17,7 +17,7 @@ from bapipe_hls._torch.copies import Ties
 from bapipe_hls._torch.gauges import Clock
 from bapipe_hls._torch.job import Job
 from bapipe_hls._torch.links import Links
-from bapipe_hls._torch.sharing import merge_statistics, own_ties, summed
+from bapipe_hls._torch.sharing import merge_statistics, own_ties, spread_statistics, summed
 from bapipe_hls._torch.stage import Stage
 from bapipe_hls._torch.state import State, any_non_finite, suspicion, taint
 from bapipe_hls._torch.tape import Tape
@@ -51,6 +51,8 @@ class Runner:
         self._state = State(self._stage)
         self._links = Links(world, 1 if job.replicates else total, device, nccl)
         self._ties = own_ties(world, self._stage, ties, job.replicates, nccl)
+        cut = [] if job.replicates else job.stages
+        self._spread = spread_statistics(world, self._stage, cut, nccl)
         self._replicas = world.group("all", range(total), nccl) if job.replicates else None
         if self._replicas and any(x.requires_grad for x in self._stage.parameters()):
             self._module = DistributedDataParallel(
@@ -132,6 +134,8 @@ class Runner:
 
     def update(self, lr: float, weight_decay: float, step: int) -> bool:
         """Whether it overflowed."""
+        for term, group in self._spread:
+            distributed.all_reduce(term, group=group)
         self._note("wait")
         overflowed = any_non_finite(self._state.update(lr, weight_decay, step), self._stage.device)
         self._note("update")

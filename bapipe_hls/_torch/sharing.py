@@ -1,6 +1,7 @@
-"""What stages have in common: tied weights, and the gradients and statistics of replicas."""
+"""What stages have in common: tied weights and statistics, and what replicas have found."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import distributed
@@ -40,6 +41,20 @@ def own_ties(world: World, stage: Stage, ties: Ties, replicates: bool, nccl: boo
         group = world.group("tie", holders, nccl) if len(holders) > 1 else None
         if replicates or world.rank.number in holders:
             found.append(Tie(stage, name, group))
+    return found
+
+
+def spread_statistics(
+    world: World, stage: Stage, stages: Sequence[range], nccl: bool
+) -> list[tuple[torch.Tensor, distributed.ProcessGroup]]:
+    """This stage's terms of the running statistics whose BatchNorm is called in several stages,
+    each with the group that must sum it. They are in one order on every rank."""
+    found = []
+    for copy, positions in stage.net.shared_statistics.items():
+        holders = [i for i, layers in enumerate(stages) if any(x in layers for x in positions)]
+        if len(holders) > 1:
+            group = world.group("tie", holders, nccl)
+            found += [(stage.pending[copy], group)] if copy in stage.pending else []
     return found
 
 

@@ -38,6 +38,9 @@ class Stage(nn.Module):
         self.fixed = {rest: self._zeros(rest) for _, rest in halves.values() if rest.parts}
         # The statistics as this step has moved them. Only its update makes them last.
         self.pending = {x: self._zeros(x) for x in self.fixed if x.names[0] in net.momenta}
+        self._shared = [x for x in self.pending if x in net.shared_statistics]
+        # An earlier stage starts from these, so this one holds only what its own calls add.
+        self.continued = {x for x in self._shared if net.shared_statistics[x][0] < layers.start}
         self._sources = {
             weight: (self.trained.get(trained), self.fixed.get(rest), self._mask(trained, rest))
             for weight, (trained, rest) in halves.items()
@@ -69,6 +72,8 @@ class Stage(nn.Module):
         after_each: Callable[[int, Tensors], None] | None = None,
     ) -> Tensors:
         tensors, fused = dict(tensors), self.net.scores.fused if self.net.scores else {}
+        for copy in self._shared if mode.tracks else ():
+            self.pending[copy].mul_(self.net.momenta[copy.names[0]])
         with torch.autocast(self.device.type, torch.bfloat16, self.net.autocast):
             for position, call in self._calls.items():
                 layer = call.layer

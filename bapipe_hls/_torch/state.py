@@ -56,7 +56,10 @@ class State:
         if self._weights:
             torch._foreach_zero_(self.gradients)
         for copy, pending in self._stage.pending.items():
-            pending.copy_(self._stage.fixed[copy])
+            if copy in self._stage.continued:
+                pending.zero_()
+            else:
+                pending.copy_(self._stage.fixed[copy])
 
     @torch.no_grad()
     def update(self, lr: float, weight_decay: float, step: int) -> list[Tensor]:

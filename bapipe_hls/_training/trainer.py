@@ -12,7 +12,7 @@ from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
-from bapipe_hls._onnx.saving import state_of, trained_proto
+from bapipe_hls._onnx.saving import state_of, trained_proto, with_counters
 from bapipe_hls._onnx.writing import write_model
 from bapipe_hls._pipeline.backend import Backend, Options
 from bapipe_hls._pipeline.batch import dropout_seed
@@ -213,7 +213,7 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Writes the model's own ONNX graph with the trained values."""
-        values = self._values()
+        values = with_counters(self._model, self._graph, self._values(), self._counts.micro_batches)
         if self._pipeline.writes_files:
             write_model(Path(path), trained_proto(self._model, values), inputs=self._model._files)
 

@@ -42,7 +42,7 @@ class ParameterCopy:
     shape: list[int]  # in the model; `steps` lead from there to the placement's shape
     steps: list[Rearrangement]
     placement: Placement
-    momentum: float  # of a running statistic
+    momentum: float  # the share of a running statistic that a micro-batch leaves, or else 1
 
 
 @dataclass(frozen=True)

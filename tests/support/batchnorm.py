@@ -3,13 +3,18 @@
 import copy
 
 import pytest
+import torch
 from onnx import numpy_helper
 from torch import nn
 from torch.nn import functional
 
+import bapipe_hls as bp
 from bapipe_hls._training.data import checked_batch
 from support import models
 from support.autograd import assert_match, random_data
+from support.graphs import node, write_graph
+
+MOMENTA = (0.5, 0.875, 0.75)
 
 
 def images():
@@ -33,6 +38,30 @@ def exported(build, folder):
     for name, statistic in statistics_of(module).items():  # tracing has moved the file's
         statistic[:] = stored[name]
     return module, shape, model
+
+
+def three_calls(folder):
+    """One BatchNorm on three branches, with a momentum for each call. Layers 0 to 2 are products,
+    and 3 to 5 the calls."""
+
+    def forward(m, x):
+        norm, total = m.norm, 0
+        for product, momentum in zip((m.a, m.b, m.c), MOMENTA, strict=True):
+            norm.momentum = 1 - momentum
+            total = total + norm(product(x))
+        return total
+
+    torch.manual_seed(0)
+    products = {name: nn.Linear(6, 5, bias=False) for name in "abc"}
+    module = models.Function(forward, norm=nn.BatchNorm1d(5), **products)
+    module.norm.running_mean.normal_()
+    tensors = {name: x.numpy() for name, x in module.state_dict().items() if x.ndim}
+    shared = [name for name in tensors if name.startswith("norm")]
+    nodes = [node("Gemm", ["x", f"{name}.weight"], [name], transB=1) for name in products]
+    for name, momentum in zip(products, MOMENTA, strict=True):
+        nodes.append(node("BatchNormalization", [name, *shared], [f"n{name}"], momentum=momentum))
+    nodes += [node("Add", ["na", "nb"], ["sum"]), node("Add", ["sum", "nc"], ["y"])]
+    return module, (6,), bp.load(write_graph(folder / "calls.onnx", nodes, ["batch", 6], tensors))
 
 
 def statistics_of(module):

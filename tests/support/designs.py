@@ -37,6 +37,7 @@ def forced_plan(
     state_in_dram=False,
     paged=0,
     folds=1,
+    order=None,
     **options,
 ):
     """`cuts` are layer numbers; `widths` are the array's rows and columns and the vector unit's
@@ -44,6 +45,7 @@ def forced_plan(
     recipe = Recipe(batch, **{"precision": "fp32", **options})
     graph = import_graph(model, recipe.input_shapes, recipe.freeze, recipe.unfreeze)
     graph = rewrites.split(graph, splits or {})
+    graph = rewrites.reordered(graph, order) if order else graph
     ranges = [range(*ends) for ends in pairwise([0, *cuts, len(graph.layers)])] * max(
         len(shares), 1
     )

@@ -55,12 +55,13 @@ def torch_plan(
 ):
     """`cuts` are layer numbers; `recomputes` has stage numbers; `runs` are a profile's."""
     recomputes, device = options.pop("recomputes", ()), options.pop("device", "cpu")
-    runs = options.pop("runs", ())
+    runs, order = options.pop("runs", ()), options.pop("order", None)
     recipe = Recipe(batch, "fp32", **options)
     graph = import_graph(model, recipe.input_shapes, recipe.freeze, recipe.unfreeze)
     cluster = parse_cluster(f"{len(shares) or len(cuts) + 1}x{device}")
     profile = estimated(graph, cluster.devices[:1], samples)
     profile = (with_measurements(profile, runs) if runs else profile).split(splits or {})
+    profile = profile.reordered(order) if order else profile
     ranges = [range(*ends) for ends in pairwise([0, *cuts, len(profile.nodes)])]
     always = SCHEDULES[schedule].recomputes == "always"
     stages = [

@@ -1,11 +1,11 @@
-"""BatchNorm over short batches, on Gloo ranks."""
+"""BatchNorm over short batches and with several calls, on Gloo ranks."""
 
 from functools import partial
 
 import pytest
 
 from support.autograd import assert_match, pipeline_gradients, random_data
-from support.batchnorm import assert_steps, exported, features
+from support.batchnorm import assert_steps, exported, features, three_calls
 from support.designs import forced_plan, interpreted
 from support.torch_plans import on_torch, torch_gradients, torch_plan
 
@@ -34,3 +34,20 @@ def test_a_short_batch_has_the_kernels_dropout_masks(count, tmp_path):
     with on_torch(plan) as backend, interpreted(on_kernels) as pipeline:
         expected = pipeline_gradients(pipeline, on_kernels, x, y, seed=3)[1]
         assert_match(torch_gradients(backend, plan, x, y, seed=3)[1], expected)
+
+
+@pytest.mark.parametrize(
+    "placing",
+    [
+        {"cuts": [1]},
+        {"cuts": [4, 5], "schedule": "zb-h1"},
+        {"cuts": [1, 4], "schedule": "gpipe", "order": [2, 5, 1, 4, 0, 3, 6, 7]},
+        {"schedule": "dp", "shares": (1, 2)},
+    ],
+    ids=["one stage", "a stage for each call", "another order", "replicas"],
+)
+def test_several_calls_update_the_statistics_in_the_files_order(placing, tmp_path):
+    module, shape, model = three_calls(tmp_path)
+    plan = torch_plan(model, 48, 16, **placing)
+    with on_torch(plan) as backend:
+        assert_steps(backend, plan, module, shape, [[16, 16, 16], [16, 9], [11]])
