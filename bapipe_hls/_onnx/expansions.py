@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from bapipe_hls._onnx.node import Node
 from bapipe_hls._onnx.structure import name_of
-from bapipe_hls._onnx.values import Array, Known
+from bapipe_hls._onnx.values import Array, Known, compact
 
 Named = tuple[str, onnx.NodeProto]
 
@@ -26,7 +26,7 @@ def chosen_branch(node: Node) -> Iterator[Named]:
     condition = node.input(0)
     if not isinstance(condition, Known) or condition.depends_on_batch:
         node.refuse("its condition depends on the model's input, or on the batch size")
-    branch = node.attribute("then_branch" if condition.array.any() else "else_branch")
+    branch = node.attribute("then_branch" if compact(condition.array).any() else "else_branch")
     if not isinstance(branch, onnx.GraphProto) or len(branch.output) != len(node.proto.output):
         node.refuse("it is not valid ONNX")
     tensors = (attribute.t for inner in branch.node for attribute in inner.attribute)

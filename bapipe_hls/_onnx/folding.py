@@ -11,28 +11,27 @@ from typing import TypeVar
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Shape, Weight, joined
-from bapipe_hls._onnx.limits import MAX_FOLDED_VALUES, excess
+from bapipe_hls._onnx.evaluation import Evaluator
+from bapipe_hls._onnx.limits import excess
 from bapipe_hls._onnx.node import Node, Reading
 from bapipe_hls._onnx.parameters import Parameters
 from bapipe_hls._onnx.readers.registry import OPERATORS
-from bapipe_hls._onnx.values import Array, Known, compact
+from bapipe_hls._onnx.values import Array, Known
 
 # The inputs whose values an operator ignores: it takes only their shape or their type.
 VALUE_IGNORED = {"Shape": 0, "Size": 0, "CastLike": 1}
 # Beyond this many steps in all its parts, the kernels rearrange a weight instead of the host.
 _MOST_STEPS = 512
-_SMALL = 64  # values in a tensor that may decide a shape
 _T = TypeVar("_T")
 
 
 class Folder:
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self._values_left = MAX_FOLDED_VALUES
+    def __init__(self, parameters: Parameters, evaluator: Evaluator) -> None:
+        self._parameters, self._evaluator = parameters, evaluator
 
     def fold(self, node: Node) -> Sequence[Known]:
         kind, name, parameters = node.proto.op_type, node.proto.output[0], self._parameters
@@ -71,13 +70,15 @@ class Folder:
     def _literal(self, node: Node) -> Array:
         value = node.attribute("value")
         if value is None and node.proto.op_type == "Constant":
-            return self._evaluate(node)[0]
+            return self._evaluator.evaluate(node)[0]
         array = np.zeros(1, np.float32) if value is None else tensor_array(value, node.refuse)
         if node.proto.op_type == "Constant":
             return array
         shape = tuple(node.setting(0) or ())
-        if array.size != 1 or excess(shape):
-            node.refuse(f"its result {excess(shape) or 'must be filled with one value'}")
+        if array.size != 1:
+            node.refuse("its result must be filled with one value")
+        if fault := excess(shape, made=True):
+            node.refuse_size(f"its result {fault}")
         return np.broadcast_to(array.reshape(()), shape)
 
     def _moved(self, node: Node, reading: Reading) -> list[Known]:
@@ -90,7 +91,9 @@ class Folder:
             copies = isinstance(operation, ops.Concat | ops.Reshape) and not (
                 isinstance(operation, ops.Reshape) and knowns[0].array.flags.c_contiguous
             )
-            self._allow(node, result.shape, copies)
+            if isinstance(operation, ops.Expand) and (fault := excess(result.shape, made=True)):
+                node.refuse_size(f"its result {fault}")
+            self._evaluator.allow(node, result.shape, knowns[0].array.itemsize * copies)
             array = _move_arrays(operation, index, result.shape, [x.array for x in knowns])
             known = self._result(
                 node, name, array, knowns, _move_weights(operation, index, result.shape, knowns)
@@ -111,7 +114,7 @@ class Folder:
         sources = node.knowns[:1] if kind == "CastLike" else node.knowns
         if kind == "Dropout":  # its mask is drawn in the kernels
             return [Known(node.proto.output[0], sources[0].array, None, True, node)]
-        arrays = self._evaluate(node)
+        arrays = self._evaluator.evaluate(node)
         if kind in ("Cast", "CastLike") and arrays[0].dtype == sources[0].dtype:
             source = sources[0]
             same = self._result(node, node.proto.output[0], source.array, sources, source.weight)
@@ -139,35 +142,6 @@ class Folder:
             return Known(name, array, None, learnable, recipe=node)
         return self._parameters.constant(name, array)
 
-    def _allow(self, node: Node, shape: Shape, takes_memory: bool = True) -> None:
-        if fault := excess(shape):
-            node.refuse(f"its result {fault}")
-        self._values_left -= math.prod(shape) * takes_memory
-        if self._values_left < 0:
-            self._values_left += math.prod(shape)
-            node.refuse(f"the constants computed on import pass {MAX_FOLDED_VALUES:,} values")
-
-    def _evaluate(self, node: Node) -> list[Array]:
-        from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
-
-        feeds = {
-            value.name: value.array if isinstance(value, Known) else np.zeros((), value.dtype)
-            for value in node.inputs
-            if value is not None
-        }
-        filled = (x.shape for x in feeds.values() if x.size > compact(x).size)  # reading takes room
-        for shape in (*filled, *_inferred_shapes(node, feeds)):
-            self._allow(node, shape)
-        outputs = [helper.make_empty_tensor_value_info(name) for name in node.proto.output if name]
-        inputs = [helper.make_empty_tensor_value_info(name) for name in feeds]
-        graph = helper.make_graph([node.proto], "fold", inputs, outputs)
-        try:
-            with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(graph, opsets={"": node.opset}).run(None, feeds)
-            return [np.asarray(result) for result in results]
-        except Exception as error:  # the evaluator raises whatever NumPy does
-            node.refuse(f"it cannot be evaluated ({error})")
-
 
 def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array | _T:
     if fault := excess(tensor.dims):
@@ -176,30 +150,6 @@ def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         return refuse(f"the tensor {tensor.name!r} is damaged ({error})")
-
-
-def _inferred_shapes(node: Node, feeds: dict[str, Array]) -> list[Shape]:
-    """By ONNX's own inference. Where that cannot tell, a result is no larger than its inputs."""
-    try:
-        types = onnx.shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.proto.op_type, node.opset),
-            node.proto,
-            {
-                name: helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(a.dtype), a.shape
-                )
-                for name, a in feeds.items()
-            },
-            {
-                name: numpy_helper.from_array(a, name)
-                for name, a in feeds.items()
-                if a.size <= _SMALL
-            },
-            opset_imports=[helper.make_opsetid("", node.opset)],
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-        node.refuse(f"it cannot be evaluated ({error})")
-    return [tuple(d.dim_value for d in found.tensor_type.shape.dim) for found in types.values()]
 
 
 def _move_arrays(

@@ -1,26 +1,40 @@
 """Limits on what a file may ask for, checked before anything of that size is allocated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from bapipe_hls._errors import InputError
 from bapipe_hls._graph.graph import LARGEST_INTEGER
 
+MAX_FILE_BYTES = 2**31  # protobuf's own
 MAX_NODES = 200_000
 MAX_RANK = 16
 MAX_AXIS = LARGEST_INTEGER
 MAX_VALUES = 2**30  # in one tensor
-MAX_TOTAL_VALUES = 2**36  # in all the stored tensors that are used
-MAX_FOLDED_VALUES = 2**28  # in all the constants that are computed on import
+# What a file holds costs as much to write as to read. These bound what it only describes.
+MAX_FILLED_VALUES = 2**28  # in all the tensors that repeat a value, as ConstantOfShape's do
+MAX_COPIED_VALUES = 2**32  # in all the tensors that an exporter merged with another
+MAX_FOLDED_BYTES = 2**30  # in all the constants that are computed on import
+MAX_FOLDING_STEPS = 2**35
 
 
-def excess(shape: Sequence[int]) -> str | None:
-    """What is wrong with a tensor of that shape, if anything is."""
+@contextmanager
+def within_memory(what: object = "It") -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{what} takes more memory to read than this process may have.") from None
+
+
+def excess(shape: Sequence[int], made: bool = False) -> str | None:
+    """What is wrong with a tensor of that shape, if anything is. It may be `made` on import."""
     if len(shape) > MAX_RANK:
         return f"has {len(shape):,} axes, and the limit is {MAX_RANK}"
     if min(shape, default=0) < 0:
         return f"has the negative size {min(shape)}"
-    if math.prod(shape) > MAX_VALUES:
-        return f"has {math.prod(shape):,} values, and the limit is {MAX_VALUES:,}"
+    if math.prod(shape) > (most := MAX_FILLED_VALUES if made else MAX_VALUES):
+        return f"has {math.prod(shape):,} values, and the limit is {most:,}"
     if max(shape, default=0) > (MAX_AXIS if len(shape) > 1 else MAX_VALUES):
         return f"has an axis of {max(shape):,}, and the limit is {MAX_AXIS:,}"
     return None

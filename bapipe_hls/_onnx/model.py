@@ -2,19 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import external_data_helper
 
-from bapipe_hls._errors import InputError
+from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import PathLike, read_bytes
-from bapipe_hls._onnx.limits import excess
+from bapipe_hls._onnx.limits import MAX_FILE_BYTES, within_memory
+from bapipe_hls._onnx.side_files import external_tensors, read_side_files
 from bapipe_hls._onnx.source import Source, source_of
+from bapipe_hls._onnx.structure import check_counts
 
 _PIPEDREAM_START = re.compile(rb"(\xef\xbb\xbf)?\s*\w+ -- ")
 
@@ -34,35 +35,36 @@ class Model:
     def _source(self) -> Source:
         if self._pipedream is not None:
             raise InputError("It is a PipeDream profile, which has times and sizes but no tensors.")
-        return source_of(self._proto)
+        with within_memory():
+            return source_of(self._proto)
 
 
 def load(path: PathLike) -> Model:
     """Reads an ONNX file, and the side files that hold its weights; or PipeDream's `graph.txt`."""
     path = Path(path)
-    content = read_bytes(path, "model")
+    with within_memory(path):
+        return _model_in(read_bytes(path, "model", MAX_FILE_BYTES), path)
+
+
+def _model_in(content: bytes, path: Path) -> Model:
+    digest, files = hashlib.sha256(content), (path.absolute(),)
     if _PIPEDREAM_START.match(content):
-        text, digest = content.decode("utf-8-sig", errors="replace"), hashlib.sha256(content)
-        return Model(
-            path.absolute(),
-            path.name,
-            (path.absolute(),),
-            digest.hexdigest(),
-            onnx.ModelProto(),
-            text,
-        )
+        text = content.decode("utf-8-sig", errors="replace")
+        return Model(path.absolute(), path.name, files, digest.hexdigest(), onnx.ModelProto(), text)
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         proto = onnx.ModelProto()
+    with about(path):
+        check_counts(proto.graph)
     if not proto.graph.node or not _is_text(proto):
         raise InputError(f"{path} is not an ONNX model, or is damaged. Export it again.")
-    digest, files = hashlib.sha256(content), {path.absolute()}
-    for tensor in _tensors(proto.graph):
-        if external_data_helper.uses_external_data(tensor):
-            files.add(_load_side_file(tensor, path))
-            digest.update(tensor.raw_data)
-    return Model(path.absolute(), path.name, tuple(files), digest.hexdigest(), proto)
+    external = external_tensors(proto.graph)
+    with about(path):
+        sides = read_side_files(external, path.absolute().parent)
+    for tensor in external:
+        digest.update(tensor.raw_data)
+    return Model(path.absolute(), path.name, (*files, *sides), digest.hexdigest(), proto)
 
 
 def _is_text(message: Message) -> bool:
@@ -78,25 +80,3 @@ def _is_text(message: Message) -> bool:
         if not all(_is_text(x) if isinstance(x, Message) else isinstance(x, str) for x in items):
             return False
     return True
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-
-
-def _load_side_file(tensor: onnx.TensorProto, path: Path) -> Path:
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    if fault := excess(tensor.dims):
-        raise InputError(f"{path}: The tensor {tensor.name!r} {fault}.")
-    try:
-        external_data_helper.load_external_data_for_tensor(tensor, str(path.absolute().parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(
-            f"{path} keeps {tensor.name!r} in the side file {location!r}, which cannot be read: "
-            f"{error} Put the whole file in the model's folder."
-        ) from None
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
-    return path.absolute().parent / location

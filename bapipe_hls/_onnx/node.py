@@ -59,6 +59,10 @@ class Node:
     def refuse(self, reason: str) -> NoReturn:
         raise NodeError(self, reason)
 
+    def refuse_size(self, reason: str) -> NoReturn:
+        """Past a limit, the import ends at once."""
+        raise InputError(f"Node {self.name!r} ({self.proto.op_type}): {reason}.")
+
     def refuse_mixing(self, action: str) -> NoReturn:
         raise NodeError(self, f"it {action} the batch, and samples must stay apart", True)
 

@@ -11,7 +11,7 @@ from bapipe_hls._graph.graph import LARGEST_INTEGER
 from bapipe_hls._graph.weights import Init, Parameter, Part, Role, Weight, overlap
 from bapipe_hls._onnx import roles
 from bapipe_hls._onnx.exporter import KEEP_ALL, Exporter
-from bapipe_hls._onnx.limits import MAX_TOTAL_VALUES
+from bapipe_hls._onnx.limits import MAX_FILLED_VALUES
 from bapipe_hls._onnx.node import Node
 from bapipe_hls._onnx.roles import Kind, Use, Verdict
 from bapipe_hls._onnx.values import Array, Known, compact
@@ -38,7 +38,7 @@ class Parameters:
         self.exporter = exporter
         self._patterns = {"--freeze": freeze, "--unfreeze": unfreeze}
         self._entries: dict[str, _Entry] = {}
-        self._claimed_values = 0
+        self._filled_values = 0
 
     def constant(self, name: str, array: Array) -> Known:
         self._entries[name] = _Entry(array, _CONSTANT)
@@ -47,10 +47,21 @@ class Parameters:
     def stored(self, name: str, array: Array) -> Known:
         if array.dtype.kind != "f" or array.size == 0:
             return self.constant(name, array)
+        self._count(name, array)
         settled = self._settled(name, array)
         self._entries[name] = _Entry(array, settled)
         learnable = settled is None or settled.role is Role.TRAINED
         return Known(name, array, Weight.of(name, array.shape), learnable)
+
+    def _count(self, name: str, array: Array) -> None:
+        """A tensor that repeats its values takes no memory here, but does when it is trained."""
+        if array.size > compact(array).size:
+            self._filled_values += array.size
+        if self._filled_values > MAX_FILLED_VALUES:
+            raise InputError(
+                f"With {name!r}, the tensors that it fills or expands have "
+                f"{self._filled_values:,} values, and the limit is {MAX_FILLED_VALUES:,}."
+            )
 
     def is_stored(self, name: str) -> bool:
         return name in self._entries and self._entries[name].settled is not _CONSTANT
@@ -114,9 +125,8 @@ class Parameters:
         return entry.settled or roles.by_use(name, entry.array, use, op_type, from_parameter)
 
     def _check(self, name: str, array: Array, verdict: Verdict, use: Use, node: Node) -> None:
-        self._claimed_values += array.size
-        if self._claimed_values > MAX_TOTAL_VALUES:
-            node.refuse(f"with {name!r}, the stored values pass the limit of {MAX_TOTAL_VALUES:,}")
+        if not self.is_stored(name):
+            self._count(name, array)
         is_weight = verdict.role is Role.TRAINED or use.kind in (Kind.WEIGHT, Kind.STATISTIC)
         if array.dtype.kind not in "biuf" or (is_weight and array.dtype != np.float32):
             node.refuse(f"{name!r} is {array.dtype}. Export the model in float32")

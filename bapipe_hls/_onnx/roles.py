@@ -57,7 +57,7 @@ _LEARNED_NAME = re.compile(
     re.I,
 )
 _FIXED_NAME = re.compile(r"(^|[._/])(mean|std|var|variance|mask)$", re.I)
-_SAMPLED_ROWS = 16
+_SAMPLED_ROWS, _WIDEST = 16, 2**16  # of a table of positions
 
 
 def by_values(array: Array) -> Verdict | None:
@@ -66,13 +66,13 @@ def by_values(array: Array) -> Verdict | None:
         return _frozen("a single number, such as a scale or a ratio", doubtful=True)
     if array.size and max(compact(array).max(), -float(compact(array).min())) >= HUGE:
         return _frozen("a mask: it holds infinity")
-    if _is_sinusoidal(np.squeeze(array)):
+    if _is_sinusoidal(np.squeeze(compact(array))):
         return _frozen("a table of sines and cosines, which encodes positions")
     return None
 
 
 def _is_sinusoidal(array: Array) -> bool:
-    if array.ndim != 2 or array.shape[1] % 2 or array.shape[1] < 4:
+    if array.ndim != 2 or array.shape[1] % 2 or not 4 <= array.shape[1] <= _WIDEST:
         return False
     squares, half = np.square(array[:_SAMPLED_ROWS], dtype=float), array.shape[1] // 2
     pairs = (squares[:, ::2] + squares[:, 1::2], squares[:, :half] + squares[:, half:])

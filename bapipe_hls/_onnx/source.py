@@ -11,6 +11,7 @@ from bapipe_hls._onnx import structure
 from bapipe_hls._onnx.damage import damage_warnings, lost_parameters
 from bapipe_hls._onnx.exporter import Exporter
 from bapipe_hls._onnx.folding import tensor_array
+from bapipe_hls._onnx.limits import MAX_COPIED_VALUES
 from bapipe_hls._onnx.preprocessing import keras_marks, pipeline_marks
 from bapipe_hls._onnx.repairs import Repairs, find_repairs
 from bapipe_hls._onnx.reuse import rejoined
@@ -36,8 +37,25 @@ def _refuse(reason: str) -> NoReturn:
     raise InputError(f"{reason[0].upper()}{reason[1:]}. Export it again.")
 
 
+def _check_copies(
+    nodes: structure.Nodes, stored: Mapping[str, Array], exporter: Exporter, repairs: Repairs
+) -> None:
+    sizes = {name: array.size for name, array in stored.items()}
+    count = sum(sizes[name] for name in repairs.copies.values())
+    for node in nodes.values() if exporter.merges_by_identity else ():
+        if node.op_type == "Identity" and node.input and node.input[0] in sizes:
+            sizes |= dict.fromkeys(node.output, sizes[node.input[0]])
+            count += sizes[node.input[0]]
+    if count > MAX_COPIED_VALUES:
+        raise InputError(
+            f"Its merged tensors stand for {count:,} values, and the limit is "
+            f"{MAX_COPIED_VALUES:,}. Give them different values, and export it again."
+        )
+
+
 def source_of(proto: onnx.ModelProto) -> Source:
     graph, opset = proto.graph, structure.opset_of(proto)
+    structure.check_counts(graph)
     producers = structure.producers_of(graph)
     output, warnings = structure.choose_output(graph, producers)
     order = structure.running_order(graph, producers, output)
@@ -58,6 +76,7 @@ def source_of(proto: onnx.ModelProto) -> Source:
         exporter.marks |= keras_marks(stored)
     repairs = find_repairs(nodes, stored, exporter, names)
     repairs.uses = rejoining.uses | repairs.uses
+    _check_copies(nodes, stored, exporter, repairs)
     warnings += damage_warnings(nodes.values(), stored, exporter, repairs)
     if exporter.kinds and not lost_parameters(nodes.values(), stored, exporter, repairs):
         exporter.confirmed_ties.update(exporter.kinds)  # a merger would have lost one

@@ -64,9 +64,17 @@ def name_of(node: onnx.NodeProto, position: int) -> str:
     return node.name or f"{node.op_type}_{position}"
 
 
+def check_counts(graph: onnx.GraphProto) -> None:
+    nodes = len(graph.node)
+    if nodes <= MAX_NODES:
+        nodes = sum(1 for _ in nested_nodes(graph))
+    tensors = max(map(len, (graph.initializer, graph.input, graph.output)))
+    for count, what in ((nodes, "nodes"), (tensors, "stored tensors, inputs or outputs")):
+        if count > MAX_NODES:
+            raise InputError(f"It has {count:,} {what}, and the limit is {MAX_NODES:,}.")
+
+
 def producers_of(graph: onnx.GraphProto) -> dict[str, int]:
-    if (count := sum(1 for _ in nested_nodes(graph))) > MAX_NODES:
-        raise InputError(f"It has {count:,} nodes, and the limit is {MAX_NODES:,}.")
     given = {entry.name for entries in (graph.input, graph.initializer) for entry in entries}
     producers: dict[str, int] = {}
     for position, node in enumerate(graph.node):

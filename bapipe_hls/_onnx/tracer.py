@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._onnx.evaluation import Evaluator
 from bapipe_hls._onnx.expansions import (
     ML_DOMAIN,
     ML_OPERATORS,
@@ -16,6 +17,7 @@ from bapipe_hls._onnx.expansions import (
 )
 from bapipe_hls._onnx.folding import VALUE_IGNORED, Folder
 from bapipe_hls._onnx.layers import Layers
+from bapipe_hls._onnx.limits import within_memory
 from bapipe_hls._onnx.names import Names
 from bapipe_hls._onnx.node import Node, NodeError
 from bapipe_hls._onnx.parameters import Parameters
@@ -53,7 +55,8 @@ class Trace:
         self.values |= {
             name: parameters.stored(name, array) for name, array in source.stored.items()
         }
-        self._source, self._folder = source, Folder(parameters)
+        evaluator = Evaluator(sum(array.nbytes for array in source.stored.values()))
+        self._source, self._folder = source, Folder(parameters, evaluator)
         self._lost: dict[str, bool] = {}  # results past a problem, and whether each is active
         self._splits: dict[str, Node] = {}
         self._names = Names(source.tensor_names)
@@ -61,8 +64,9 @@ class Trace:
         self._context.ir_version = source.ir_version
         self._context.opset_imports = dict.fromkeys(DEFAULT_DOMAINS, source.opset)
         waiting = list(source.nodes[::-1])
-        while waiting:
-            waiting += reversed(self._visit(*waiting.pop()))
+        with within_memory():
+            while waiting:
+                waiting += reversed(self._visit(*waiting.pop()))
 
     def _visit(self, name: str, proto: onnx.NodeProto) -> list[Named]:
         """Returns the nodes that take its place, if any do."""

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._onnx import folding, structure
+from bapipe_hls._onnx import evaluation, structure
 from bapipe_hls._onnx.importer import import_graph
 from support.graphs import ints, node, normal, small_mlp, write_graph
 
@@ -128,7 +128,7 @@ HUGE = {
 
 @pytest.mark.parametrize("name", HUGE)
 def test_sizes_past_the_limits_are_refused_before_they_are_allocated(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(folding, "MAX_FOLDED_VALUES", 2**20)
+    monkeypatch.setattr(evaluation, "MAX_FOLDED_BYTES", 2**23)
     tensors = {"big": ints(2**20, 2**20), "wide": ints(2**20, 2**20, 1, 6), "d0": ints(0)[None]}
     tensors |= {"one": np.array(1), "far": np.array(2**40)}
     path = write_graph(tmp_path / "m.onnx", [PRODUCT, *HUGE[name]], [1, 6], W | tensors)
@@ -136,7 +136,7 @@ def test_sizes_past_the_limits_are_refused_before_they_are_allocated(name, tmp_p
     message = refusal(path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert re.search("the limit is|pass 1,048,576 values", message)
+    assert "the limit is" in message
     assert peak < 2**27
 
 
