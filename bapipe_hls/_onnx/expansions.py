@@ -26,6 +26,7 @@ def chosen_branch(node: Node) -> Iterator[Named]:
     condition = node.input(0)
     if not isinstance(condition, Known) or condition.depends_on_batch:
         node.refuse("its condition depends on the model's input, or on the batch size")
+    node.check_steady(condition)
     branch = node.attribute("then_branch" if compact(condition.array).any() else "else_branch")
     if not isinstance(branch, onnx.GraphProto) or len(branch.output) != len(node.proto.output):
         node.refuse("it is not valid ONNX")

@@ -2,6 +2,9 @@
 
 A node that computes on a tensor that may learn is evaluated too, since its result may only be a
 setting. But it keeps its recipe, and becomes a layer if one reads that result.
+
+Integers and truth values pass no gradient, so they are folded. Only the whole trace shows whether
+one came from a tensor that is trained after all. A second trace then keeps its recipe too.
 """
 
 import math
@@ -17,7 +20,7 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Shape, Weight, joined
 from bapipe_hls._onnx.evaluation import Evaluator
 from bapipe_hls._onnx.limits import excess
-from bapipe_hls._onnx.node import Node, Reading
+from bapipe_hls._onnx.node import UNTRAINABLE, Node, Reading
 from bapipe_hls._onnx.parameters import Parameters
 from bapipe_hls._onnx.readers.registry import OPERATORS
 from bapipe_hls._onnx.values import Array, Known
@@ -32,6 +35,18 @@ _T = TypeVar("_T")
 class Folder:
     def __init__(self, parameters: Parameters, evaluator: Evaluator) -> None:
         self._parameters, self._evaluator = parameters, evaluator
+        self._fixed: list[Known] = []  # what constants were computed from
+
+    def fixed_tensors(self) -> set[str]:
+        """The tensors whose present values have gone into constants."""
+        names: set[str] = set()
+        waiting, seen = list(self._fixed), set()
+        while waiting:
+            if (value := waiting.pop()) not in seen:
+                seen.add(value)
+                names.update(value.weight.names if value.weight else ())
+                waiting += value.recipe.knowns if value.recipe else ()
+        return names
 
     def fold(self, node: Node) -> Sequence[Known]:
         kind, name, parameters = node.proto.op_type, node.proto.output[0], self._parameters
@@ -113,7 +128,10 @@ class Folder:
         kind = node.proto.op_type
         sources = node.knowns[:1] if kind == "CastLike" else node.knowns
         if kind == "Dropout":  # its mask is drawn in the kernels
-            return [Known(node.proto.output[0], sources[0].array, None, True, node)]
+            (name, *_), x = node.proto.output, sources[0]
+            return [Known(name, x.array, None, True, node, changes=x.changes)]
+        if kind not in OPERATORS and any(x.changes for x in sources):
+            node.refuse(UNTRAINABLE)
         arrays = self._evaluator.evaluate(node)
         if kind in ("Cast", "CastLike") and arrays[0].dtype == sources[0].dtype:
             source = sources[0]
@@ -135,11 +153,13 @@ class Folder:
     def _result(
         self, node: Node, name: str, array: Array, sources: Sequence[Known], weight: Weight | None
     ) -> Known:
-        learnable = array.dtype.kind not in "biu" and any(x.learnable for x in sources)
+        changes = any(x.changes for x in sources)
+        learnable = changes or (array.dtype.kind not in "biu" and any(x.learnable for x in sources))
         if weight and any(map(self._parameters.is_stored, weight.names)):
-            return Known(name, array, weight, learnable)
+            return Known(name, array, weight, learnable, changes=changes)
         if learnable:
-            return Known(name, array, None, learnable, recipe=node)
+            return Known(name, array, None, learnable, recipe=node, changes=changes)
+        self._fixed += sources
         return self._parameters.constant(name, array)
 
 

@@ -62,6 +62,9 @@ def trace_model(
             trace = Trace(source, inputs.activations(samples), samples, parameters)
             if all(x.reason is None or x.mixes_samples for x in trace.problems):
                 break
+        if not trace.problems and trace.is_stale:
+            parameters = Parameters(source.exporter, freeze, unfreeze, earlier=parameters)
+            trace = Trace(source, trace.inputs, samples, parameters)
         return trace
 
     def with_second_axis() -> Trace | None:

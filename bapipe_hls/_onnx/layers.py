@@ -12,7 +12,7 @@ from bapipe_hls._graph.weights import Shape, Weight, resized
 from bapipe_hls._onnx.exporter import KEEP_ALL
 from bapipe_hls._onnx.limits import excess
 from bapipe_hls._onnx.names import Names
-from bapipe_hls._onnx.node import Claim, Node, Reading, Result
+from bapipe_hls._onnx.node import UNTRAINABLE, Claim, Node, Reading, Result
 from bapipe_hls._onnx.parameters import Parameters
 from bapipe_hls._onnx.readers.registry import OPERATORS
 from bapipe_hls._onnx.roles import Kind, Use
@@ -102,11 +102,8 @@ class Layers:
             return value.name
         if value.depends_on_batch:
             node.refuse(f"the value of {value.name!r} depends on the batch size")
-        use = (
-            inherited
-            if inherited and claim.use.kind not in (Kind.WEIGHT, Kind.STATISTIC)
-            else claim.use
-        )
+        has_own_use = claim.use.kind in (Kind.WEIGHT, Kind.STATISTIC) or value.dtype.kind != "f"
+        use = claim.use if has_own_use or not inherited else inherited
         batch = claim.batch if node.samples > 1 else None
         if batch and (len(value.shape) < -batch.axis or value.shape[batch.axis] == 1):
             batch = None
@@ -151,10 +148,7 @@ class Layers:
             if node in self._followed:
                 waiting.pop()
             elif node.proto.op_type not in OPERATORS:
-                node.refuse(
-                    "it computes on stored weights, and cannot be trained through. If they are "
-                    "not to learn, name them with --freeze"
-                )
+                node.refuse(UNTRAINABLE)
             elif earlier := [x for x in _recipes(node) if x not in self._followed]:
                 waiting += earlier
             else:

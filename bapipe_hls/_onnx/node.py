@@ -13,6 +13,11 @@ from bapipe_hls._graph.weights import Shape
 from bapipe_hls._onnx.roles import OTHER, Use
 from bapipe_hls._onnx.values import Activation, Array, BatchAxis, Known, Value
 
+UNTRAINABLE = (
+    "it computes on stored weights, and cannot be trained through. If they are not to learn, name "
+    "them with --freeze"
+)
+
 
 class NodeError(InputError):
     """Its message is the reason alone."""
@@ -96,9 +101,18 @@ class Node:
         value = self.input(position)
         if isinstance(value, Activation):
             self.refuse(f"input {position} must not depend on the values of the model's input")
+        self.check_steady(value)
         if value.array.size > 2**16 or (value.array.size and value.dtype.kind not in kinds):
             self.refuse(f"input {position} has the wrong type, or too many values")
         return list(value.array.ravel().tolist())
+
+    def check_steady(self, value: Known) -> None:
+        """For a value that decides what the kernels are."""
+        if value.changes:
+            self.refuse(
+                f"it needs {value.name!r} to stay as it is, but that is computed from trained "
+                "weights. If they are not to learn, name them with --freeze"
+            )
 
     def axis(self, axis: int, rank: int) -> int:
         """Counted from the end."""

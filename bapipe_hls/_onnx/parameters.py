@@ -34,10 +34,19 @@ class _Entry:
 
 
 class Parameters:
-    def __init__(self, exporter: Exporter, freeze: Sequence[str], unfreeze: Sequence[str]) -> None:
+    def __init__(
+        self,
+        exporter: Exporter,
+        freeze: Sequence[str],
+        unfreeze: Sequence[str],
+        earlier: "Parameters | None" = None,
+    ) -> None:
+        """The verdicts of an `earlier` trace stand, since what it folded passes no gradient."""
         self.exporter = exporter
         self._patterns = {"--freeze": freeze, "--unfreeze": unfreeze}
         self._entries: dict[str, _Entry] = {}
+        self._earlier = earlier._entries if earlier else {}
+        self._changing = earlier.changing() if earlier else set()
         self._filled_values = 0
 
     def constant(self, name: str, array: Array) -> Known:
@@ -50,8 +59,9 @@ class Parameters:
         self._count(name, array)
         settled = self._settled(name, array)
         self._entries[name] = _Entry(array, settled)
-        learnable = settled is None or settled.role is Role.TRAINED
-        return Known(name, array, Weight.of(name, array.shape), learnable)
+        changes = name in self._changing
+        learnable = changes or settled is None or settled.role is Role.TRAINED
+        return Known(name, array, Weight.of(name, array.shape), learnable, changes=changes)
 
     def _count(self, name: str, array: Array) -> None:
         """A tensor that repeats its values takes no memory here, but does when it is trained."""
@@ -68,6 +78,19 @@ class Parameters:
 
     def is_trained(self, name: str) -> bool:
         return self._final(self._entries[name]).role is Role.TRAINED
+
+    def changing(self) -> set[str]:
+        """What is trained, and the statistics that run."""
+        return {
+            name
+            for name, entry in self._entries.items()
+            if entry.verdict and entry.first_user
+            if entry.verdict.role is Role.TRAINED
+            or (
+                entry.verdict.role is Role.STATISTIC
+                and not self.exporter.holds_statistics(entry.first_user.proto)
+            )
+        }
 
     def _matches(self, name: str, pattern: str) -> bool:
         return any(x == pattern or fnmatchcase(x, pattern) for x in self.exporter.names_of(name))
@@ -89,7 +112,9 @@ class Parameters:
             elif Role.STATISTIC in (entry.verdict.role, verdict.role):
                 self._check_shared(part.name, entry, verdict, node)
             if entry.verdict is None or (verdict.role is Role.TRAINED is not entry.verdict.role):
-                entry.verdict, entry.init = verdict, _init(entry.array, use)
+                earlier = self._earlier.get(part.name)
+                entry.verdict = verdict
+                entry.init = earlier.init if earlier else _init(entry.array, use)
             entry.parts.setdefault(node.name, []).append(part)
             if (row := self.exporter.padding_row(node.proto)) is not None and not part.steps:
                 entry.padding_row = row % len(entry.array)
@@ -121,6 +146,9 @@ class Parameters:
             return Verdict(
                 Role.STATISTIC, "running statistics: BatchNorm updates them, and no gradient does"
             )
+        if name in self._earlier and entry.settled is not _CONSTANT:
+            verdict = self._final(self._earlier[name])
+            return _UNREAD if verdict.role is Role.STATISTIC else verdict
         from_parameter = name in self.exporter.folded_from
         return entry.settled or roles.by_use(name, entry.array, use, op_type, from_parameter)
 

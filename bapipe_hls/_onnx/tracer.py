@@ -68,6 +68,11 @@ class Trace:
             while waiting:
                 waiting += reversed(self._visit(*waiting.pop()))
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether it made a constant of a tensor that turned out to change."""
+        return not self._folder.fixed_tensors().isdisjoint(self.parameters.changing())
+
     def _visit(self, name: str, proto: onnx.NodeProto) -> list[Named]:
         """Returns the nodes that take its place, if any do."""
         kind, ignored = proto.op_type, VALUE_IGNORED.get(proto.op_type)

@@ -47,6 +47,7 @@ class Known:
     learnable: bool = False  # it depends on a tensor that may be trained
     recipe: "Node | None" = None  # the node that the kernels must run, if a layer reads its value
     holds_batch: NDArray[np.bool_] | None = None  # the places that would change with the batch size
+    changes: bool = False  # it depends on a tensor that an earlier trace has found to change
 
     @property
     def shape(self) -> Shape:

@@ -205,6 +205,7 @@ def gather(node: Node) -> Reading:
     if positions.dtype.kind not in "iu" or size > MAX_AXIS:
         node.refuse(f"its positions must be integers, along an axis of at most {MAX_AXIS:,}")
     if isinstance(positions, Known) and positions.array.size:
+        node.check_steady(positions)  # or it could leave the table
         if not -size <= positions.array.min() <= positions.array.max() < size:
             node.refuse(f"it has a position outside the {size} that exist")
         if not positions.shape:
