@@ -65,11 +65,23 @@ def request_for(folder: Path, target: str, chosen: Sequence[int], aurora: Path |
                 f"Board {board.board} ({board.device}) cannot be linked: {board.obstacle}. Plan "
                 "with links through the host."
             )
+    if target == "hw":
+        _check_driven(list(boards.values()))
     request = Request(folder, target, wanted, list(boards.values()), AuroraBuild(aurora), edited)
     if not request.steps:
         reason = wanted[0].stages[0].why_not(target)
         raise InputError(f"--target {target} would skip every stage. {reason}")
     return request
+
+
+def _check_driven(boards: Sequence[BoardBuild]) -> None:
+    zynqs = [board for board in boards if board.product == "overlay"]
+    is_mixed = zynqs and any(board.product == "xclbin" for board in boards)
+    if is_mixed or any(len(board.stages) > 1 for board in zynqs):
+        raise InputError(
+            "No backend could drive these bitstreams. xrt runs Alveo cards; pynq runs Zynq and "
+            "Kria boards, with one stage on each. Plan for boards of one kind."
+        )
 
 
 def _edited(folder: Path) -> list[str]:

@@ -100,13 +100,24 @@ class Cluster:
     def has_fpgas(self) -> bool:
         return isinstance(self.devices[0], Board)
 
+    def _cables(self, position: int) -> int:
+        return sum(bool(x and x.aurora) for x in self.links[max(position - 1, 0) : position + 1])
+
+    @property
+    def short_of_ports(self) -> list[int]:
+        """The positions of cards whose platform lacks a QSFP port for one of their cables."""
+        return [
+            position
+            for position, card in enumerate(self.devices)
+            if isinstance(card, Board) and card.flow == "vitis" and card.platform
+            if self._cables(position) > (len(card.qsfp.ports) if card.qsfp else 0)
+        ]
+
     @cached_property
     def sites(self) -> list[Site]:
         sites = []
         for position, device in enumerate(self.devices):
-            cables = sum(
-                bool(x and x.aurora) for x in self.links[max(position - 1, 0) : position + 1]
-            )
+            cables = self._cables(position)
             ports = device.qsfp.region if isinstance(device, Board) and device.qsfp else 0
             regions = range(region_count(device))
             homes = []

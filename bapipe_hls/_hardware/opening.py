@@ -32,6 +32,7 @@ def time_limit(design: Design, manifest: Manifest) -> float:
 
 def hardware_backend(design: Design, manifest: Manifest) -> str:
     """The one that can run the plan's boards."""
+    design.check_allocatable()
     names = {_BACKENDS[stage.site.board.flow] for stage in design.stages}
     shares = len({stage.board for stage in manifest.stages}) < len(manifest.stages)
     streams = any(stage.receivers for stage in manifest.stages)

@@ -8,13 +8,13 @@ from warnings import warn
 from bapipe_hls._errors import InputError, PlanWarning
 from bapipe_hls._files import PathLike, check_output
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.scores import ends_in_sigmoid
 from bapipe_hls._onnx.model import Model
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan_file import read_plan, write_plan
 from bapipe_hls._planner.pools import pool_warnings
 from bapipe_hls._planner.runners_up import RunnerUp
+from bapipe_hls._planner.subjects import misfit_loss
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._profiles.measured import Run
 from bapipe_hls._recipe import BATCHNORM_SAMPLES
@@ -50,11 +50,8 @@ class Plan:
         if graph is None:
             return ()
         warnings = graph.warnings
-        if recipe.loss == "cross-entropy" and ends_in_sigmoid(graph):
-            warnings += (
-                "The output has been through a Sigmoid, and cross-entropy will still treat it as "
-                "scores for a softmax. Export the model without the Sigmoid, or use --loss mse.",
-            )
+        if fault := misfit_loss(graph, recipe):  # only a stored plan can have it
+            warnings += (fault,)
         if trains_batchnorm(graph, recipe) and samples < min(BATCHNORM_SAMPLES, recipe.batch):
             warnings += (
                 f"BatchNorm takes its statistics from only {samples} sample(s) at a time, and "

@@ -20,7 +20,7 @@ from bapipe_hls._planner.refusal import last_resort
 from bapipe_hls._planner.request import Request
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.smaller_steps import smaller_steps
-from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
+from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_loss, subject_for
 from bapipe_hls._planner.workload import Subject
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._primitives.views import ceil_div, divisors
@@ -69,6 +69,7 @@ def plan(
             f"plan() takes a model from load() or from_torch(), not {type(model).__name__}."
         )
     devices = parse_cluster(cluster, link, memory)
+    _check_ports(devices)
     recipe = Recipe(
         check_count("The batch size", batch),
         precision or ("bfp16" if devices.has_fpgas else "fp32"),
@@ -85,6 +86,8 @@ def plan(
         streams = devices.has_fpgas and any(map(devices.all_stream, choices))
         check_schedule(schedule := str(schedule).lower(), model, streams)
     graph = graph_for(model, recipe)
+    if graph and (fault := misfit_loss(graph, recipe)):
+        raise InputError(fault)
     runs = []
     if profile:
         measured = read_measurements(Path(profile), model._digest)
@@ -138,6 +141,15 @@ def _search(
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _check_ports(cluster: Cluster) -> None:
+    if short := cluster.short_of_ports:
+        raise InputError(
+            f"{cluster.devices[short[0]].name} #{short[0]} has fewer QSFP ports than Aurora links, "
+            "so it could not be built. A card with one port can only end a chain, and a board file "
+            "lists its ports under [qsfp]. Or leave the links out, and it talks through the host."
+        )
 
 
 def _checked_stages(stages: int | None, cluster: Cluster) -> int | None:

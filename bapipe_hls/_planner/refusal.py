@@ -132,7 +132,9 @@ def _remedies(
         yield "without " + (f"--schedule {request.schedule}" if request.replicates else "--stages")
     else:
         clusters = (request.cluster.repeated(times) for times in _GROWTHS)
-        for cluster in (x for x in clusters if len(x.sites) <= _MOST_SITES):
+        for cluster in (
+            x for x in clusters if len(x.sites) <= _MOST_SITES and not x.short_of_ports
+        ):
             if fits(replace(free, cluster=cluster), subject, workload):
                 yield f"on {cluster}" + " without --stages" * bool(request.stages)
                 break

@@ -6,7 +6,7 @@ from functools import cache
 from bapipe_hls._devices.cluster import Cluster
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.scores import scores_of
+from bapipe_hls._graph.scores import ends_in_sigmoid, scores_of
 from bapipe_hls._onnx.importer import import_graph
 from bapipe_hls._onnx.model import Model
 from bapipe_hls._planner.fpga import FpgaSubject
@@ -37,6 +37,16 @@ def graph_for(model: Model, recipe: Recipe) -> Graph | None:
     if recipe.loss == "cross-entropy":
         scores_of(graph)
     return graph
+
+
+def misfit_loss(graph: Graph, recipe: Recipe) -> str | None:
+    """Why the loss does not suit the model's output, if it does not."""
+    if recipe.loss != "cross-entropy" or not ends_in_sigmoid(graph):
+        return None
+    return (
+        "The output has been through a Sigmoid, and cross-entropy would still treat it as scores "
+        "for a softmax. Export the model without the Sigmoid, or use --loss mse."
+    )
 
 
 def subject_for(

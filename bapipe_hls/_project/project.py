@@ -30,6 +30,7 @@ def generate(plan: Plan, directory: PathLike) -> Path:
 
 def project_files(plan: Plan) -> Files:
     design = checked_plan(plan)._design
+    design.check_allocatable()
     kernels = kernel_sources(design)
     manifest = manifest_of(design, kernels)
     boards = [stage.site.board for stage in design.stages]

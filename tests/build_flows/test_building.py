@@ -156,6 +156,14 @@ def test_a_board_without_a_platform_gets_ip(project, reports, build):
     assert "hw_emu needs a Vitis platform" in build(folder, "hw_emu", status=2).err
 
 
+def test_bitstreams_that_no_backend_drives_are_not_built(project, tools, build):
+    folder = project("kv260+u50", 3)
+    for options in ((), ("--board", 0)):
+        assert "No backend could drive" in build(folder, "hw", *options, status=2).err
+    assert not (folder / "logs").exists()
+    assert "stage_2" in build(folder, "csynth", "--dry-run").out
+
+
 def test_without_the_tools_it_shows_commands_that_work(project, reports, tools, build, monkeypatch):
     folder = project("kv260")
     with monkeypatch.context() as patch:

@@ -124,6 +124,13 @@ def test_aurora_cores_need_a_region_that_exists(tmp_path):
         parse_cluster(f"2x{tmp_path}/part.toml", "aurora")
 
 
+def test_cards_with_too_few_ports_for_their_cables_are_refused(mlp_file):
+    assert parse_cluster("u50+2xu250+u50", "aurora").short_of_ports == []
+    assert parse_cluster("3xvcu118", "aurora").short_of_ports == []  # its shell is the user's
+    with pytest.raises(bp.InputError, match="u50 #1 has fewer QSFP ports than Aurora links"):
+        bp.plan(bp.load(mlp_file), "3xu50", batch=8, link="aurora")
+
+
 def test_a_number_may_be_in_quotes(tmp_path):
     (tmp_path / "mine.toml").write_text('base = "u50"\n[memory]\nport_bits = "256"')
     assert parse_cluster(tmp_path / "mine.toml").devices[0].memory.port_bits == 256

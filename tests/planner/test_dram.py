@@ -9,6 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._devices.catalogue import device_from
+from bapipe_hls._hardware.rehearsal import write_rehearsal
 from bapipe_hls._planner import allocation
 from bapipe_hls._planner.allocation import allocated_bytes, buffer_bytes
 from bapipe_hls._planner.costs import RangeCosts
@@ -134,7 +135,7 @@ def test_where_none_fits_the_pool_the_boot_setting_is_named(model, tmp_path):
         plan = bp.plan(model, cluster, **OPTIONS)
     [size] = re.findall(r"cma=(\d+)M", str(caught[0].message))
     assert int(size) == math.ceil(max(allocated(plan)) / 2**20)
-    plan._design.check_allocatable()
+    assert (bp.generate(plan, tmp_path / "hw") / "manifest.json").is_file()
 
 
 def test_a_stored_plan_that_overfills_a_bank_opens_but_is_kept_from_boards(roomy, tmp_path):
@@ -145,5 +146,7 @@ def test_a_stored_plan_that_overfills_a_bank_opens_but_is_kept_from_boards(roomy
     with pytest.warns(bp.PlanWarning, match="cannot run on real boards"):
         plan = bp.load_plan(tmp_path / "plan.json")
     assert bp.simulate(plan) == bp.simulate(roomy)
-    with pytest.raises(bp.InputError, match=r"stage 0 .* its bank has 50.00 kB. Plan again"):
-        plan._design.check_allocatable()
+    for use in (bp.generate, write_rehearsal, lambda x, y: bp.Trainer(x, "xrt", lr=1, build=y)):
+        with pytest.raises(bp.InputError, match=r"stage 0 .* its bank has 50.00 kB. Plan again"):
+            use(plan, tmp_path / "hw")
+    assert not (tmp_path / "hw").exists()

@@ -159,6 +159,13 @@ def test_a_small_board_in_the_chain_does_no_harm(tmp_path):
     assert {stage.device for stage in bp.simulate(plan).stages} == {"u250"}
 
 
+def test_cross_entropy_of_sigmoids_is_refused(tmp_path):
+    model = models.export(nn.Sequential(nn.Linear(6, 3), nn.Sigmoid()), (6,), tmp_path / "m.onnx")
+    with pytest.raises(bp.InputError, match=r"through a Sigmoid.*--loss mse"):
+        bp.plan(model, "cpu", batch=4)
+    assert bp.plan(model, "cpu", batch=4, loss="mse").warnings == ()
+
+
 def test_what_fits_in_bytes_but_not_in_blocks_is_refused(tmp_path):
     model = bp.load(small_mlp(tmp_path / "m.onnx", hidden=6000))
     with pytest.raises(bp.InputError, match="BRAM18 where 224") as caught:
