@@ -18,6 +18,7 @@ from bapipe_hls._errors import InputError, about
 PathLike = str | os.PathLike[str]
 
 TEXT_LIMIT = 2**27  # bytes of a plan, a profile or a trace
+JSON_VALUES = 2**20  # and a quarter as many lists and objects: each takes far more than its text
 BINARY_LIMIT = 2**31  # of a bitstream
 _STREAM_LIMIT = 2**30  # a pipe or a device has no size, so it must be held to be counted
 _CHUNK = 2**20
@@ -57,11 +58,16 @@ def _drained(stream: io.BufferedReader, limit: int) -> bytes:
 
 
 def read_versioned_json(
-    path: Path, what: str, version: int, within: str | None = None
+    path: Path, what: str, version: int, within: str | None = None, values: int = JSON_VALUES
 ) -> dict[str, Any]:
     """A file whose `format` is "bapipe-<what>", at its top or `within` that key."""
     content = read_bytes(path, what, TEXT_LIMIT)
     with about(path):
+        if content.count(b",") >= values or content.count(b"[") + content.count(b"{") > values // 4:
+            raise InputError(
+                f"It is too large: a {what} has at most {values:,} values, of which "
+                f"{values // 4:,} may be lists or objects."
+            )
         try:
             data: dict[str, Any] = json.loads(content)
         except (ValueError, RecursionError) as error:

@@ -59,11 +59,12 @@ def checked(table: type[_T], data: object) -> _T:
     try:
         return table.model_validate(data)
     except ValidationError as error:
+        found = error.errors(include_url=False, include_context=False, include_input=False)
         faults = (
             ": ".join(
                 filter(None, (".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")))
             )
-            for e in error.errors()[:_MOST_FAULTS]
+            for e in found[:_MOST_FAULTS]
         )
         raise InputError(
             " ".join(fault.rstrip(".") + "." * (fault[-1] != "?") for fault in faults)

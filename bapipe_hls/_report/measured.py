@@ -15,6 +15,7 @@ from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_hls._schedules.trace import FORMAT_VERSION
 
 _SUMMING = ("store_gradients", "load_gradients")  # a kernel's part in an all-reduce
+_MOST_VALUES = 2**22  # an event has about ten
 _Microseconds = Annotated[float, Field(gt=-1e15, lt=1e15)]
 
 
@@ -45,7 +46,9 @@ class _Trace(BaseModel):
 
 
 def read_measured(path: Path, plan: Arrangement) -> Measured:
-    data = read_versioned_json(path, "trace", FORMAT_VERSION, within="otherData")
+    data = read_versioned_json(
+        path, "trace", FORMAT_VERSION, within="otherData", values=_MOST_VALUES
+    )
     with about(path):
         if data["otherData"].get("source") != "measured":
             raise InputError(

@@ -80,6 +80,28 @@ def test_stored_plans(mlp_file, tmp_path):
         opened(stages=stored["stages"] * 50, micro_batches=4096)
 
 
+@pytest.mark.parametrize(("item", "count"), [("0", 2**20 + 1), ("{}", 2**18), ("[[[[]]]]", 2**16)])
+def test_plans_and_profiles_of_too_many_values(item, count, mlp_file, tmp_path):
+    path = tmp_path / "large.json"
+    path.write_text(f"[{','.join([item] * count)}]")
+    with pytest.raises(bp.InputError, match="a plan has at most 1,048,576 values"):
+        bp.load_plan(path)
+    with pytest.raises(bp.InputError, match="a profile has at most 1,048,576 values"):
+        bp.plan(bp.load(mlp_file), "cpu", batch=4, profile=path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"batch": 2**24 + 1}, "at most 16,777,216"),
+        ({"batch": 2**20, "micro_batches": 2**20}, "at most 4,096 micro-batches"),
+    ],
+)
+def test_a_huge_step(options, cause, mlp_file):
+    with pytest.raises(bp.InputError, match=cause):
+        bp.plan(bp.load(mlp_file), "zcu104", **options)
+
+
 def test_a_long_pipedream_profile(tmp_path):
     (tmp_path / "graph.txt").write_text("a -- b\n" * 100_001)
     with pytest.raises(bp.InputError, match="at most 100,000 lines"):
