@@ -14,6 +14,7 @@ from bapipe_hls._planner.request import Request, most_stages
 from bapipe_hls._planner.search import QUICK, fastest
 from bapipe_hls._planner.setting import Setting, deal
 from bapipe_hls._planner.workload import Subject, Workload
+from bapipe_hls._primitives.bands import BandError
 from bapipe_hls._recipe import BATCHNORM_SAMPLES, Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 
@@ -122,7 +123,10 @@ def _remedies(
         if fastest(changed.settings([whole], counts), QUICK):
             return True
         splits = splits_for_memory(tried, changed, whole)
-        parted = [tried.split(splits).like(frugal)] if splits else []
+        try:
+            parted = [tried.split(splits).like(frugal)] if splits else []
+        except BandError:
+            return False
         return fastest(changed.settings(parted, changed.stage_counts[-1:]), QUICK) is not None
 
     subject = subject_for(frugal.recipe)
