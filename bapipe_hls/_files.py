@@ -30,6 +30,8 @@ def explained(action: str) -> Iterator[None]:
     """Pathlib raises ValueError for a NUL in a name, and RuntimeError for a loop of links."""
     try:
         yield
+    except InputError:
+        raise
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot {action}: {getattr(error, 'strerror', None) or error}.") from None
 

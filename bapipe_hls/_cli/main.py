@@ -3,6 +3,7 @@
 import gc
 import io
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -25,8 +26,8 @@ from bapipe_hls._cli.options import (
     Unfreeze,
     named_shapes,
 )
-from bapipe_hls._cli.terminal import say, tell, working
-from bapipe_hls._errors import BapipeError, InputError
+from bapipe_hls._cli.terminal import open_closed_streams, say, tell, working
+from bapipe_hls._errors import BapipeError, InputError, PlanWarning
 from bapipe_hls._files import check_output, write_atomically
 
 app = typer.Typer(
@@ -140,8 +141,11 @@ def generate(
 
     Example: bapipe generate plan.json -o hw
     """
+    from bapipe_hls._cli.plans import show_warnings
+
     with working("Generating"):
-        bp.generate(bp.load_plan(plan_file), output)
+        bp.generate(loaded := bp.load_plan(plan_file), output)
+    show_warnings(loaded)
     say(f"The HLS project is in {output}. Its README.md says how to test and synthesise it.")
 
 
@@ -158,11 +162,13 @@ def verify(
 
     Example: bapipe verify plan.json --micro-batches 2
     """
+    from bapipe_hls._cli.plans import show_warnings
     from bapipe_hls._cli.summaries import show_verification
     from bapipe_hls._verify import verify as verification
 
     with working("Compiling and running the checked kernels"):
-        result = verification.verify(bp.load_plan(plan_file)._design, micro_batches)
+        result = verification.verify((loaded := bp.load_plan(plan_file))._design, micro_batches)
+    show_warnings(loaded)
     show_verification(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -171,12 +177,26 @@ app.command()(train)
 app.command()(rehearse)
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    tell(f"Warning: {message}")
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # planning makes millions of objects, and few cycles
+    open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's names may not suit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="bapipe")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PlanWarning)  # the commands show them with the plan
+            warnings.showwarning = _show_warning
+            app(prog_name="bapipe")
     except BapipeError as error:
         tell(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        tell(
+            "Error: This machine ran out of memory. Use a smaller model, batch or data set, or "
+            "raise the limit if `ulimit -v` or a batch system sets one."
+        )
+        sys.exit(1)

@@ -59,7 +59,7 @@ def profile(
             f"{devices} is of FPGAs, whose times come from the cycle model and need no profile. "
             "Use a cluster of GPUs or CPUs, such as 2xcpu."
         )
-    check_output(output, *loaded._files, Path(cluster) if cluster else None)
+    check_output(output, *loaded._files, *(devices.files if devices else ()))
     if (graph := graph_for(loaded, recipe)) is None:
         raise InputError(f"{model} is a profile already. Give it to bapipe plan as the model.")
     with working("Measuring"):

@@ -11,6 +11,8 @@ from bapipe_hls._cli.options import OUTPUT, PlanFile
 from bapipe_hls._cli.terminal import say, working
 from bapipe_hls._files import check_output
 
+_REPLACED = "bitstreams/*", "xrt/lib/*", "emulated_board_*.py"
+
 
 def rehearse(
     plan_file: PlanFile,
@@ -23,12 +25,17 @@ def rehearse(
 
     Example: bapipe rehearse plan.json -o rehearsal
     """
+    from bapipe_hls._cli.plans import show_warnings
     from bapipe_hls._hardware.rehearsal import REHEARSAL_PLAN, write_rehearsal
 
     own_plan = output / REHEARSAL_PLAN
-    check_output(own_plan, plan_file)
     with working("Compiling"):
-        backend = write_rehearsal(bp.load_plan(plan_file), output, python)
+        plan = bp.load_plan(plan_file)
+        others = (path for pattern in _REPLACED for path in output.glob(pattern) if path.is_file())
+        for path in (own_plan, *others):
+            check_output(path, plan_file, *plan._model._files)
+        backend = write_rehearsal(plan, output, python)
+    show_warnings(plan)
     driver = f"XILINX_XRT={shlex.quote(str(output.absolute() / 'xrt'))} " * (backend == "xrt")
     train = ["bapipe", "train", str(own_plan), "--backend", backend, "--build", str(output)]
     say(f"Train with:\n  {driver}{shlex.join(train)} --data FILE --lr X")

@@ -26,6 +26,7 @@ def report(
 
     Example: bapipe report plan.json -o report.html
     """
+    from bapipe_hls._cli.plans import show_warnings
     from bapipe_hls._report.measured import read_measured
     from bapipe_hls._report.page import report_page
     from bapipe_hls._verify import verify as verification
@@ -36,6 +37,7 @@ def report(
         measured = read_measured(trace, plan._arrangement) if trace else None
         checks = verification.verify(plan._design, 1) if verify else None
         write_atomically(output, report_page(plan, measured, checks).encode())
+    show_warnings(plan)
     say(f"The report is in {output}.")
     if checks and not checks.ok:
         raise RunError("Verification failed. The report lists the faults.")
