@@ -1,5 +1,9 @@
 """Data as people have it gives the clean file's result, or a message that names the cause."""
 
+import io
+import zipfile
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -67,8 +71,90 @@ def test_other_forms_of_the_same_data(form, graph, tmp_path):
     assert ["used as they are" in notice for notice in notices] == [True] * (form == "uint8")
 
 
-def test_evaluation_takes_the_test_part_of_a_keras_file(graph, tmp_path):
-    assert read(SAME["keras"], graph, tmp_path, held_out=True)[0].targets.tolist() == [0, 2]
+def named(keys):
+    return {key: Y if "y" in key.lower() else X for key in keys.split()}
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "chosen"),
+    [
+        ("x_train y_train x_test y_test", {}, "x_test y_test"),
+        ("x_train y_train x_valid y_valid", {}, "x_valid y_valid"),
+        ("x_val y_val x_test y_test", {}, "x_test y_test"),
+        ("x_val y_val x_test y_test", {"split": "val"}, "x_val y_val"),
+        ("x y X_Validation y_validation", {}, "X_Validation y_validation"),
+        ("train_x train_y dev_x dev_y", {}, "dev_x dev_y"),
+        ("trainX trainY testX testY", {}, "testX testY"),
+        ("Xtr ytr Xte yte", {}, "Xte yte"),
+        ("x y x-held-out y-held-out", {}, "x-held-out y-held-out"),
+        ("x_val y_val x_test", {}, "x_val y_val"),
+        ("x y x_mean", {}, "x y"),
+        ("x y x_unseen y_unseen", {"split": "unseen"}, "x_unseen y_unseen"),
+        ("x_train y_train", {"split": "train"}, "x_train y_train"),
+        ("x y x_train y_train", {"split": ""}, "x y"),
+        ("train_x train_y dev_x dev_y", {"held_out": False}, "train_x train_y"),
+        ("x y x_test y_test", {"held_out": False}, "x y"),
+    ],
+)
+def test_arrays_go_by_their_usual_names(keys, options, chosen, graph, tmp_path):
+    found, _ = read(named(keys), graph, tmp_path, **{"held_out": True} | options)
+    assert found.arrays == tuple(chosen.split())
+
+
+@pytest.mark.parametrize(
+    ("keys", "held_out", "cause"),
+    [
+        ("x_train y_train", True, "is named as held-out data.*--eval-split: 'train'"),
+        ("x y x_train y_train", True, "is named as held-out data"),
+        ("x y x_unseen y_unseen", True, "--eval-split: '', 'unseen'"),
+        ("x_val y_val x_dev y_dev", True, "'y_val', 'y_dev' could be the held-out targets"),
+        ("x y x_test", True, "'y_test' is missing"),
+        ("x_train y_train x_test y_valid", True, "'y_test' is missing"),
+        ("val_x X_val y_val", True, "'val_x', 'X_val' could be 'x_val'"),
+        ("x y x_train y_train", False, "'y_train', 'y' could be the training targets"),
+        ("x_test y_test", False, "'x' is missing.*--data-split: 'test'"),
+    ],
+)
+def test_names_that_leave_a_doubt_are_refused(keys, held_out, cause, graph, tmp_path):
+    with pytest.raises(bp.InputError, match=cause):
+        read(named(keys), graph, tmp_path, held_out=held_out)
+
+
+def archive(path, shape, content, method=zipfile.ZIP_DEFLATED):
+    """Its x is uint8, and says that it has this shape."""
+    np.savez(path, y=Y)
+    head = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        head, {"descr": "|u1", "fortran_order": False, "shape": shape}
+    )
+    with zipfile.ZipFile(path, "a", method) as file:
+        file.writestr("x.npy", head.getvalue() + content)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "method", "cause"),
+    [
+        ((12_000_000, 12), 144_000_000, zipfile.ZIP_DEFLATED, "inflate 1,0.. times"),
+        ((10**12, 12), 60, zipfile.ZIP_STORED, "too short for its shape"),
+        ((5, 12), 60, zipfile.ZIP_BZIP2, "not compressed as NumPy does it"),
+    ],
+)
+def test_a_file_past_the_limits_is_refused_unread(shape, size, method, cause, graph, tmp_path):
+    path = archive(tmp_path / "data.npz", shape, bytes(size), method)
+    with (
+        mock.patch.object(np.lib.format, "read_array", side_effect=AssertionError),
+        pytest.raises(bp.InputError, match=cause),
+    ):
+        read_data(path, graph, "mse", print)
+
+
+def test_sparse_data_passes_however_well_it_compresses(graph, tmp_path):
+    x = np.zeros((200_000, 3, 4), np.float32)
+    x[-1] = 1
+    np.savez_compressed(path := tmp_path / "data.npz", x=x, y=np.zeros(len(x), np.uint8))
+    assert x.nbytes > 900 * path.stat().st_size
+    assert [x.sum() for x in read_data(path, graph, "cross-entropy", print).inputs.values()] == [12]
 
 
 @pytest.mark.parametrize("cause", REFUSED)
