@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from bapipe_hls._cli.progress import showing_progress
 from bapipe_hls._cli.terminal import say, tell, working
 from bapipe_hls._demo import digits
 from bapipe_hls._emulation.compiler import find_compiler
-from bapipe_hls._errors import BapipeError
+from bapipe_hls._errors import InputError
 from bapipe_hls._files import write_atomically
 from bapipe_hls._onnx.model import load
 from bapipe_hls._pipeline.batch import Batch
@@ -20,10 +20,19 @@ from bapipe_hls._pipeline.peers import own_rank
 from bapipe_hls._planner import planning
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._project.project import generate
+from bapipe_hls._text import listed
 from bapipe_hls._training import loop
 from bapipe_hls._training.backends import backend_name
-from bapipe_hls._training.checkpoint import CheckpointWriteError, Position
-from bapipe_hls._training.resuming import check_agreement, find_checkpoint, start_of
+from bapipe_hls._training.checkpoint import Position
+from bapipe_hls._training.keeping import Keeper, Saving
+from bapipe_hls._training.outputs import check_outputs
+from bapipe_hls._training.resuming import (
+    check_agreement,
+    epochs_for,
+    own_checkpoint,
+    resume_from,
+    start_of,
+)
 from bapipe_hls._training.signals import StopRequest
 from bapipe_hls._training.trainer import Trainer
 
@@ -36,15 +45,15 @@ class Settings:
     epochs: int = 1
     steps: int | None = None
     weight_decay: float | None = None
-    seed: int = 0
-    shuffle: bool = True
+    seed: int | None = None
+    shuffle: bool | None = None
     backend: str | None = None
     reinit: bool = False
     bf16: bool = False
     build: Path | None = None
     timeout: float | None = None
     trace: Path | None = None
-    saving: loop.Saving | None = None
+    saving: Saving | None = None
     resume: bool = False
 
 
@@ -58,36 +67,48 @@ def run_training(
     plan: Plan, settings: Settings, data: Batch, held_out: Batch | None, output: Path | None
 ) -> dict[str, Any]:
     """Returns what `--json` prints."""
-    epochs = loop.Epochs(data, plan, settings.seed, settings.shuffle)
     backend = backend_name(plan, settings.backend)
     if settings.build and backend not in ("xrt", "pynq"):
         notify(f"--build is for --backend xrt or pynq. This run is on {backend}, with no board.")
     folder = settings.saving and settings.saving.folder
-    checkpoint = find_checkpoint(folder, settings.resume, notify) if folder else None
-    with working("Starting the stages"):
-        trainer = Trainer(
-            plan,
-            settings.backend,
-            lr=settings.lr,
-            weight_decay=settings.weight_decay,
-            seed=settings.seed,
-            reinit=settings.reinit,
-            bf16=settings.bf16,
-            build=settings.build,
-            timeout=settings.timeout,
-            trace=settings.trace is not None,
-        )
-    with trainer:
+    with ExitStack() as held:
+        checkpoint = held.enter_context(own_checkpoint(folder, settings.resume, notify))
+        with working("Starting the stages"):
+            trainer = held.enter_context(_trainer(plan, settings))
         if folder and checkpoint:
-            trainer._restore(checkpoint, folder)
+            resume_from(trainer, checkpoint, folder, notify)
+        epochs = epochs_for(trainer, data, plan, settings.shuffle)
         start = start_of(epochs, checkpoint, notify)
         steps = settings.steps or trainer.steps + epochs.steps_until(settings.epochs, start)
         check_agreement(trainer, epochs, checkpoint, _shared(settings, steps, held_out, output))
-        result = _train(trainer, epochs.batches(start), steps, settings, output)
-        if held_out and not result["stopped_by"]:
-            with working("Evaluating"):
-                result |= loop.score(trainer, held_out, plan)
+        digest = epochs.digest if folder else None
+        keeper = Keeper(trainer, output, settings.saving, digest, notify)
+        try:
+            result = _train(trainer, epochs.batches(start), steps, settings.trace, keeper)
+            if held_out and not result["stopped_by"]:
+                with working("Evaluating"):
+                    result |= loop.score(trainer, held_out, plan)
+        except BaseException:
+            keeper.say_where()
+            raise
+        if result["stopped_by"]:
+            keeper.say_where()
     return result | {"backend": backend}
+
+
+def _trainer(plan: Plan, settings: Settings) -> Trainer:
+    return Trainer(
+        plan,
+        settings.backend,
+        lr=settings.lr,
+        weight_decay=settings.weight_decay,
+        seed=settings.seed,
+        reinit=settings.reinit,
+        bf16=settings.bf16,
+        build=settings.build,
+        timeout=settings.timeout,
+        trace=settings.trace is not None,
+    )
 
 
 def _shared(
@@ -103,41 +124,31 @@ def _train(
     trainer: Trainer,
     batches: Iterator[tuple[Batch, Position]],
     steps: int,
-    settings: Settings,
-    output: Path | None,
+    trace: Path | None,
+    keeper: Keeper,
 ) -> dict[str, Any]:
-    before = trainer.steps
+    traced, faults = min(steps, trainer.steps + _TRACED_STEP), []
 
     def on_step(progress: loop.Progress) -> None:
-        # Now, as saving a checkpoint would be in the timeline too.
-        if settings.trace and progress.steps == min(steps, before + _TRACED_STEP):
-            trainer.save_trace(settings.trace)
+        if trace and progress.steps == traced:
+            try:
+                trainer.save_trace(trace)
+            except InputError as error:  # the weights are worth more than their timeline
+                faults.append(str(error))
+                notify(f"{error} The run goes on.")
         show(progress)
 
-    with StopRequest() as stop, _rescuing(trainer, output):
-        with showing_progress(steps, trainer._pipeline.writes_files) as show:
-            progress = loop.train(
-                trainer, batches, steps, settings.saving, on_step, lambda: bool(stop.signal)
-            )
-        if output:
-            trainer.save(output)
+    def last_act() -> None:
+        keeper.write_copy()
+        keeper.say_where()
+
+    shown = showing_progress(steps, trainer._pipeline.writes_files)
+    with StopRequest(last_act) as stop, keeper, shown as show:
+        progress = loop.train(trainer, batches, steps, keeper, on_step, lambda: bool(stop.signal))
     # A process that was not signalled itself stops with the others.
     stopped_by = signal.Signals(stop.signal or signal.SIGTERM) if trainer.steps < steps else None
-    return progress._asdict() | {"stopped_by": stopped_by and stopped_by.name}
-
-
-@contextmanager
-def _rescuing(trainer: Trainer, output: Path | None) -> Iterator[None]:
-    """The output may be on a disk that still has room. Under torchrun, saving it would take the
-    other processes, which have gone on."""
-    try:
-        yield
-    except CheckpointWriteError:
-        if output and own_rank().total == 1:
-            with suppress(BapipeError):
-                trainer.save(output)
-                notify(f"the weights after step {trainer.steps:,} are in {output}.")
-        raise
+    result = progress._asdict() | {"stopped_by": stopped_by and stopped_by.name}
+    return result | {"trace_error": faults[0]} if faults else result
 
 
 def show_training(result: dict[str, Any], held_out: Batch | None) -> None:
@@ -150,16 +161,21 @@ def show_training(result: dict[str, Any], held_out: Batch | None) -> None:
     )
     if result["stopped_by"]:
         return
-    if held_out and result["accuracy"] is not None:
-        say(f"Accuracy on {len(held_out):,} held-out samples: {result['accuracy']:.1%}")
-    elif held_out:
-        say(f"Mean squared error on {len(held_out):,} held-out samples: {result['eval_loss']:.6g}")
+    if held_out:
+        kind = "training" if result.get("eval_is_training_data") else "held-out"
+        samples = f"{len(held_out):,} {kind} samples"
+        arrays = f" ({listed(result['eval_arrays'])})" if "eval_arrays" in result else ""
+        if result["accuracy"] is not None:
+            say(f"Accuracy on {samples}: {result['accuracy']:.1%}{arrays}")
+        else:
+            say(f"Mean squared error on {samples}: {result['eval_loss']:.6g}{arrays}")
 
 
 def run_demo(folder: Path) -> None:
     find_compiler()
     model_path, plan_path = folder / "digits-cnn.onnx", folder / "digits-plan.json"
     trained_path = folder / "digits-trained.onnx"
+    check_outputs(trained_path, None, None, [model_path, plan_path])
     write_atomically(model_path, digits.untrained_cnn(seed=0).SerializeToString())
     with working("Planning and generating"):
         plan = planning.plan(load(model_path), "2xzcu104", batch=32, stages=2, optimizer="adam")

@@ -1,11 +1,11 @@
 """The checkpoint file. It holds nothing of the cut, the cluster or the backend."""
 
+import base64
 import hashlib
 import json
-import os
-import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,13 +15,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from bapipe_hls._errors import InputError, RunError, about
+from bapipe_hls._files import is_special, remove_partials, replacing
 from bapipe_hls._pipeline.backend import Tensors
 from bapipe_hls._primitives.optimizers import MOMENTS
 from bapipe_hls._text import listed
 
-_NAME, _FORMAT, _VERSION = "checkpoint.safetensors", "bapipe-checkpoint", "1"
+_NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")
+_HEADER_BYTES, _MODEL_BYTES = 2**26, 2**27
 _MOMENT_NAMES = {0: (), 1: ("momentum_buffer",), 2: ("exp_avg", "exp_avg_sq")}  # as in torch
 _VALUES = "value"
+_DAMAGE = SafetensorError, zlib.error, OSError, ValueError, KeyError, TypeError, AttributeError
 
 
 class CheckpointWriteError(RunError):
@@ -44,6 +47,17 @@ class Counts(NamedTuple):
     loss: float | None = None  # of the last step
 
 
+class Origin(NamedTuple):
+    """What was trained, and how."""
+
+    model: bytes  # its outline
+    input_shapes: Mapping[str, Sequence[int]]
+    criterion: str  # the plan's loss
+    lr: float
+    weight_decay: float
+    seed: int
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     optimizer: str
@@ -51,12 +65,14 @@ class Checkpoint:
     moments: Sequence[Tensors]
     counts: Counts
     position: Position | None
+    origin: Origin | None = None  # version 1 has none
+    data: str | None = None  # the digest of the data set that `position` is in
 
     @property
     def tensors(self) -> Tensors:
         groups = zip(_groups(self.optimizer), (self.values, *self.moments), strict=True)
         return {
-            f"{group}/{name}": np.array(tensor, "<f4", order="C")
+            f"{group}/{name}": np.require(tensor, "<f4", "C")
             for group, tensors in groups
             for name, tensor in tensors.items()
         }
@@ -64,20 +80,34 @@ class Checkpoint:
     @property
     def record(self) -> dict[str, str]:
         position = self.position and self.position._asdict()
-        return {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "optimizer": self.optimizer,
-            **{key: json.dumps(value) for key, value in self.counts._asdict().items()},
-            "position": json.dumps(position),
-        }
+        fields = {**self.counts._asdict(), "position": position}
+        record = {"format": _FORMAT, "version": "1", "optimizer": self.optimizer}
+        if self.origin:
+            fields |= self.origin._asdict() | {"data": self.data}
+            model = base64.b64encode(zlib.compress(fields.pop("model"), 1)).decode()
+            record |= {"version": "2", "model": model}
+        return record | {key: json.dumps(value) for key, value in fields.items()}
 
     @property
     def digest(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.record, sort_keys=True).encode())
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(json.dumps([name, tensor.shape]).encode() + tensor.tobytes())
-        return digest.hexdigest()
+        return _digest(self.record, self.tensors)
+
+    @property
+    def seed(self) -> int | None:
+        holder = self.origin or self.position
+        return holder.seed if holder else None
+
+
+def _digest(record: Mapping[str, str], tensors: Tensors) -> str:
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.shape]).encode() + tensor.tobytes())
+    return digest.hexdigest()
+
+
+def non_finite(*groups: Tensors) -> list[str]:
+    names = (name for group in groups for name, x in group.items() if not np.isfinite(x).all())
+    return list(dict.fromkeys(names))
 
 
 def _groups(optimizer: str) -> tuple[str, ...]:
@@ -89,50 +119,44 @@ def checkpoint_file(folder: Path) -> Path:
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """Whenever it is cut short, even by a power cut, the file is the old one or the new one."""
-    content = save(dict(checkpoint.tensors), checkpoint.record | {"sha256": checkpoint.digest})
-    partial = folder / f".{_NAME}.{secrets.token_hex(8)}.partial"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for left_by_a_kill in folder.glob(f".{_NAME}.*.partial"):
-            left_by_a_kill.unlink()
-        with partial.open("wb") as file:
+    """The caller holds the folder's lock."""
+    record, tensors = checkpoint.record, checkpoint.tensors
+    content = save(dict(tensors), record | {"sha256": _digest(record, tensors)})
+    with writing_checkpoint(folder, checkpoint):
+        remove_partials(checkpoint_file(folder))
+        with replacing(checkpoint_file(folder)) as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(checkpoint_file(folder))
-        _sync_folder(folder)
+
+
+@contextmanager
+def writing_checkpoint(folder: Path, checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CheckpointWriteError(
             f"Cannot write the checkpoint of step {checkpoint.counts.steps} in {folder}: "
-            f"{error.strerror}. Any earlier one there is whole. Make room or mend the folder, and "
-            "resume."
+            f"{error.strerror or error}. Any earlier one there is whole. Make room or mend the "
+            "folder, and resume."
         ) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):  # some file systems cannot
-        os.fsync(descriptor)
-    os.close(descriptor)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     with about(checkpoint_file(folder)):
         try:
+            _check_header(checkpoint_file(folder))
             with safe_open(checkpoint_file(folder), "numpy") as file:
                 record = file.metadata() or {}
                 _check_version(record)
                 names = file.keys()
-                checkpoint = _parsed(record, {name: file.get_tensor(name) for name in names})
-            if checkpoint.digest != record["sha256"]:
+                tensors = {name: file.get_tensor(name) for name in names}
+            checkpoint = _parsed(record, tensors)
+            if record.pop("sha256") != _digest(record, tensors):
                 raise ValueError("its checksum is wrong")
+            if spoiled := non_finite(checkpoint.values, *checkpoint.moments):
+                raise ValueError(f"it has infinity or NaN in {listed(spoiled)}")
         except InputError:
             raise
-        except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except _DAMAGE as error:
             raise InputError(
                 f"It cannot be read as a checkpoint ({error}). Put a whole copy back, or start "
                 "again in another folder."
@@ -140,13 +164,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return checkpoint
 
 
+def _check_header(path: Path) -> None:
+    if is_special(path):
+        raise ValueError("it is a pipe or a device")
+    with path.open("rb") as file:
+        if (size := int.from_bytes(file.read(8), "little")) > _HEADER_BYTES:
+            raise ValueError(f"its header claims {size:,} bytes; the limit is {_HEADER_BYTES:,}")
+
+
 def _check_version(record: Mapping[str, str]) -> None:
     if record.get("format") != _FORMAT:
         raise ValueError(f"it lacks the format {_FORMAT!r}")
-    if record.get("version") != _VERSION:
+    if record.get("version") not in _VERSIONS:
         raise InputError(
-            f"It has format version {record.get('version')!r}, and this bapipe-hls reads version "
-            f"{_VERSION}. Upgrade bapipe-hls."
+            f"It has format version {record.get('version')!r}, and this bapipe-hls reads up to "
+            f"version {_VERSIONS[-1]}. Upgrade bapipe-hls."
         )
 
 
@@ -158,21 +190,12 @@ def _parsed(record: Mapping[str, str], tensors: Tensors) -> Checkpoint:
     values, *moments = groups.values()
     counts = Counts(*(json.loads(record[key]) for key in Counts._fields))
     position = json.loads(record["position"])
-    return Checkpoint(
-        record["optimizer"], values, moments, counts, position and Position(**position)
-    )
-
-
-def check_suits(checkpoint: Checkpoint, optimizer: str, values: Tensors) -> None:
-    """`values` are those that the plan changes."""
-    if checkpoint.optimizer != optimizer:
-        raise InputError(
-            f"It holds the state of {checkpoint.optimizer}, but the plan's optimizer is "
-            f"{optimizer}. Plan with --optimizer {checkpoint.optimizer}."
-        )
-    saved, needed = ({(n, x.shape) for n, x in y.items()} for y in (checkpoint.values, values))
-    if saved != needed:
-        raise InputError(
-            "It is for another model, or other --freeze or --batchnorm options: these tensors are "
-            f"missing, extra or of another shape: {listed(sorted({n for n, _ in saved ^ needed}))}."
-        )
+    state = record["optimizer"], values, moments, counts, position and Position(**position)
+    if record["version"] == "1":
+        return Checkpoint(*state)
+    inflater = zlib.decompressobj()
+    model = inflater.decompress(base64.b64decode(record["model"]), _MODEL_BYTES)
+    if not inflater.eof:
+        raise ValueError(f"its model is cut short, or passes the limit of {_MODEL_BYTES:,} bytes")
+    origin = Origin(model, *(json.loads(record[key]) for key in Origin._fields[1:]))
+    return Checkpoint(*state, origin, json.loads(record["data"]))

@@ -1,10 +1,10 @@
 """Feeds a data set to a Trainer, and scores the result."""
 
+import hashlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._training.checkpoint import Position
+from bapipe_hls._training.keeping import Keeper
 from bapipe_hls._training.trainer import (
-    DiscardedStepError,
     Trainer,
     graph_to_train,
     lone_sample_fault,
@@ -34,6 +34,13 @@ class Epochs:
     plan: Plan
     seed: int
     shuffle: bool
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for array in (*self.data.inputs.values(), self.data.targets):
+            digest.update(np.ascontiguousarray(array, "<f4").data)
+        return digest.hexdigest()
 
     @cached_property
     def _needs_pairs(self) -> bool:
@@ -58,54 +65,36 @@ class Epochs:
         return first + (epoch - start.epoch - 1) * later
 
     def batches(self, start: Position) -> Iterator[tuple[Batch, Position]]:
-        """Without end, each with the position after it."""
-        count, (epoch, at) = len(self.data), start[:2]
+        """Without end, each with the position after it. `start` has its own epoch's order."""
+        count, at = len(self.data), start
         while True:
-            random = np.random.default_rng([self.seed, epoch])
-            order = random.permutation(count) if self.shuffle else np.arange(count)
-            while at < count:
-                span = self._span(at)
-                at = span.stop
-                after = self.at(epoch, at) if at < count else self.at(epoch + 1)
-                yield self.data[order[span]], after
-            epoch, at = epoch + 1, 0
-
-
-class Saving(NamedTuple):
-    folder: Path
-    every: int  # steps
+            epoch, random = at.epoch, np.random.default_rng([at.seed, at.epoch])
+            order = random.permutation(count) if at.shuffle else np.arange(count)
+            while at.epoch == epoch:
+                span = self._span(at.sample)
+                at = at._replace(sample=span.stop) if span.stop < count else self.at(epoch + 1)
+                yield self.data[order[span]], at
 
 
 def train(
     trainer: Trainer,
     batches: Iterator[tuple[Batch, Position]],
     steps: int,
-    saving: Saving | None,
+    keeper: Keeper,
     on_step: Callable[[Progress], None],
     stops: Callable[[], bool],
 ) -> Progress:
     """Until the trainer has taken that many steps in all, or one of its processes `stops`."""
-    samples, seconds, saved = 0, 0.0, trainer.steps
+    samples, seconds = 0, 0.0
     progress = Progress(trainer.steps, trainer._counts.loss, None)
-
-    def save(due: bool) -> None:
-        nonlocal saved
-        if saving and trainer.steps > saved and (due or trainer.steps % saving.every == 0):
-            trainer.save_checkpoint(saving.folder)
-            saved = trainer.steps
-
     while trainer.steps < steps and not trainer._pipeline.in_any_process(stops()):
         (batch, position), start = next(batches), time.perf_counter()
-        try:
-            loss = trainer.step(batch.inputs, batch.targets)
-        except DiscardedStepError:
-            save(due=True)
-            raise
-        samples, seconds = samples + len(batch), seconds + time.perf_counter() - start
+        loss = trainer.step(batch.inputs, batch.targets)
+        samples, seconds = samples + len(batch), seconds + (taken := time.perf_counter() - start)
         trainer._position, progress = position, Progress(trainer.steps, loss, samples / seconds)
-        on_step(progress)
-        save(due=False)
-    save(due=True)
+        keeper.count(taken)
+        on_step(progress)  # first, as a copy of the weights would be in the step's timeline
+        keeper.keep_up()
     return progress
 
 

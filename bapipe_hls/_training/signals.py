@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import Self
 _NOTICE = b"\nStopping after this step, to save. Send the signal again to stop at once.\n"
 # A terminal and torchrun both pass one Ctrl-C on, and that must not count as two.
 _ECHO_SECONDS = 1.0
+_WARNINGS = signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU  # of batch systems, before they kill
 
 
 class StopRequest:
-    """Listens while it is entered. A second Ctrl-C or SIGTERM ends the process."""
+    """Listens while it is entered. A second Ctrl-C or SIGTERM ends the process, as soon as
+    `last_act` has been done."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_act: Callable[[], None]) -> None:
+        self._last_act = last_act
         self.signal = 0
         self._first = 0.0
 
@@ -27,6 +31,7 @@ class StopRequest:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             numbers.append(signal.SIGHUP)
+        numbers += (x for x in _WARNINGS if signal.getsignal(x) == signal.SIG_DFL)
         self._terminals = list(filter(os.isatty, (1, 2)))
         self._before = {x: signal.signal(x, self._handle) for x in numbers if is_main}
         return self
@@ -44,7 +49,10 @@ class StopRequest:
                 os.write(2, _NOTICE)
         elif number != signal.SIGHUP and time.monotonic() > self._first + _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+            try:
+                self._last_act()
+            finally:
+                signal.raise_signal(number)
 
     def _leave_terminal(self) -> None:
         """Printing to one that has closed would fail before the run has saved."""

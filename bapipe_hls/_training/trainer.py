@@ -3,18 +3,21 @@
 import math
 import numbers
 import sys
+import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from bapipe_hls._errors import InputError, RunError, about
-from bapipe_hls._files import PathLike, write_atomically
+from bapipe_hls._files import PathLike, check_output, write_atomically
 from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
+from bapipe_hls._onnx.outline import outline_of
 from bapipe_hls._onnx.saving import state_of, trained_proto, with_counters
 from bapipe_hls._onnx.writing import write_model
-from bapipe_hls._pipeline.backend import Backend, Options
+from bapipe_hls._pipeline.backend import Backend, Options, Tensors
 from bapipe_hls._pipeline.batch import dropout_seed
 from bapipe_hls._planner.plan import Plan, checked_plan
 from bapipe_hls._primitives.network import trains_batchnorm
@@ -22,17 +25,23 @@ from bapipe_hls._primitives.optimizers import DEFAULT_WEIGHT_DECAY
 from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._recipe import Recipe, check_count
 from bapipe_hls._schedules.trace import chrome_trace
+from bapipe_hls._text import listed
 from bapipe_hls._training.backends import BACKENDS, backend_name
 from bapipe_hls._training.checkpoint import (
     Checkpoint,
     Counts,
+    Origin,
     Position,
-    check_suits,
     checkpoint_file,
+    non_finite,
     read_checkpoint,
     write_checkpoint,
+    writing_checkpoint,
 )
 from bapipe_hls._training.data import checked_batch, checked_inputs
+from bapipe_hls._training.folder_lock import FolderLocks
+from bapipe_hls._training.outputs import files_of_build
+from bapipe_hls._training.same_model import check_same_model, check_suits
 
 _LARGEST_RATE, _LONGEST_WAIT = 1e30, 1e8
 _ADVICE = "Lower the learning rate, or scale the inputs."
@@ -76,9 +85,10 @@ class Trainer:
     bitstreams of the project in `build`, and wait at most `timeout` seconds for a board.
     `"torch"` runs the stages on GPUs or CPUs, and with `bf16` under autocast.
 
-    `weight_decay` defaults to torch's for the plan's optimizer, and `seed` sets the dropout masks.
-    With `reinit`, it starts from fresh weights instead, which `seed` sets too. `trace` allows
-    `save_trace`. Use it in a `with` block.
+    `weight_decay` defaults to torch's for the plan's optimizer, and `seed`, which sets the dropout
+    masks, to 0. Unless they are given, a checkpoint that is loaded brings its own. With `reinit`,
+    it starts from fresh weights instead, which `seed` sets too. `trace` allows `save_trace`. Use it
+    in a `with` block.
     """
 
     def __init__(
@@ -88,7 +98,7 @@ class Trainer:
         *,
         lr: float,
         weight_decay: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         reinit: bool = False,
         bf16: bool = False,
         build: PathLike | None = None,
@@ -99,17 +109,19 @@ class Trainer:
         self._graph, self._recipe = graph_to_train(plan), self._arrangement.recipe
         self._trains_batchnorm = trains_batchnorm(self._graph, self._recipe)
         self._backend = backend_name(plan, backend, bf16)
+        self._has_own_seed, self._has_own_decay = seed is not None, weight_decay is not None
         if weight_decay is None:
             weight_decay = DEFAULT_WEIGHT_DECAY[self._recipe.optimizer]
         self._lr = _check_rate("The learning rate", lr)
         self._weight_decay = _check_rate("The weight decay", weight_decay)
-        self._seed = check_count("The seed", seed, least=0)
+        self._seed = check_count("The seed", 0 if seed is None else seed, least=0)
         if timeout is not None and not 0 < _check_rate("The time-out", timeout) < _LONGEST_WAIT:
             raise InputError(f"The time-out must be above 0 and below {_LONGEST_WAIT:g} seconds.")
         self._options = Options(None if build is None else Path(build), trace, bf16, timeout)
         self._counts = Counts()
         self._position: Position | None = None  # kept for whoever feeds it
-        self._spoiled = False
+        self._spoiled, self._locks = False, FolderLocks()
+        self._inputs = {*self._model._files, *plan._files, *files_of_build(self._options.build)}
         tracked = self._graph.momenta if self._trains_batchnorm else {}
         self._changing = [
             name
@@ -132,6 +144,7 @@ class Trainer:
 
     def close(self) -> None:
         """Stops the stages and frees them. Weights that were not saved are gone."""
+        self._locks.release()
         if self._running:
             self._running.close()
             self._running = None
@@ -157,6 +170,7 @@ class Trainer:
         rate = self._lr if lr is None else _check_rate("The learning rate", lr)
         batch = checked_batch(self._graph, self._recipe.loss, x, y)
         self._check_length(len(batch))
+        self._check_unspoiled()
         report = self._pipeline.accumulate(batch, dropout_seed(self._seed, self.steps))
         if report.non_finite_stages:
             stages = self._named(report.non_finite_stages)
@@ -171,7 +185,7 @@ class Trainer:
             self._spoiled = True
             raise RunError(
                 f"The update of step {self.steps} overflowed in {self._named(overflowed)}, which "
-                f"spoils its weights or optimizer state. Start again. {_ADVICE}"
+                f"spoils its weights or optimizer state. {_ADVICE}"
             )
         return report.loss
 
@@ -183,6 +197,13 @@ class Trainer:
 
     def _named(self, stages: list[int]) -> str:
         return ", ".join(map(self._arrangement.describe_stage, stages))
+
+    def _check_unspoiled(self) -> None:
+        if self._spoiled:
+            raise RunError(
+                f"The update of step {self.steps} overflowed, so the run can neither go on nor be "
+                "kept. Load a checkpoint, or start again."
+            )
 
     def _check_length(self, count: int) -> None:
         if count > self._recipe.batch:
@@ -212,30 +233,78 @@ class Trainer:
         return {name: torch.from_numpy(v) for name, v in state.items()} if torch else state
 
     def save(self, path: PathLike) -> None:
-        """Writes the model's own ONNX graph with the trained values."""
-        values = with_counters(self._model, self._graph, self._values(), self._counts.micro_batches)
+        """Writes the model's own ONNX graph with the trained values, and past 2 GB a side file."""
+        state = self._state(whole=False)
         if self._pipeline.writes_files:
-            write_model(Path(path), trained_proto(self._model, values), inputs=self._model._files)
+            check_output(Path(path), *self._inputs - {self._model.path})  # which it may update
+            self._write_model(Path(path), state)
+
+    def _write_model(self, path: Path, state: Checkpoint, like: Path | None = None) -> None:
+        values = with_counters(self._model, self._graph, state.values, state.counts.micro_batches)
+        write_model(path, trained_proto(self._model, values), like, self._model._files)
 
     def save_checkpoint(self, folder: PathLike) -> None:
-        """Replaces the folder's checkpoint with the weights, statistics, optimizer and step."""
-        if self._spoiled:
-            raise RunError("An update overflowed, so no checkpoint is written after it.")
-        values, moments = self._values(), self._pipeline.moments()
-        state = Checkpoint(self._recipe.optimizer, values, moments, self._counts, self._position)
+        """Replaces the folder's checkpoint with the weights, statistics, optimizer and step.
+
+        No other run can write there until this Trainer is closed.
+        """
+        state, folder = self._state(), Path(folder)
         if self._pipeline.writes_files:
-            write_checkpoint(Path(folder), state)
+            with writing_checkpoint(folder, state):
+                self._locks.take(folder)
+            write_checkpoint(folder, state)
+            self._inputs.add(checkpoint_file(folder.absolute()))
+
+    def _state(self, whole: bool = True) -> Checkpoint:
+        """On the host. Unless it is `whole`, it has only what the model's file needs."""
+        self._check_unspoiled()
+        values, moments = self._values(), self._pipeline.moments() if whole else []
+        self._check_finite(*moments)
+        origin = self._origin if whole else None
+        optimizer = self._recipe.optimizer
+        return Checkpoint(optimizer, values, moments, self._counts, self._position, origin)
+
+    @property
+    def _origin(self) -> Origin:
+        task = self._outline, self._recipe.input_shapes, self._recipe.loss
+        return Origin(*task, self._lr, self._weight_decay, self._seed)
+
+    @cached_property
+    def _outline(self) -> bytes:
+        return outline_of(self._model, self._graph, self._changing)
 
     def load_checkpoint(self, folder: PathLike) -> None:
-        """It may come from any plan and backend that train the same tensors in the same way."""
-        self._restore(read_checkpoint(Path(folder)), Path(folder))
+        """It may come from any plan and backend that train the same model in the same way.
 
-    def _restore(self, checkpoint: Checkpoint, folder: Path) -> None:
-        values = self._graph.values()
+        It warns if this Trainer was given another learning rate, weight decay or seed.
+        """
+        for change in self._restore(read_checkpoint(Path(folder)), Path(folder)):
+            warnings.warn(change[0].upper() + change[1:], stacklevel=2)
+
+    def _restore(self, checkpoint: Checkpoint, folder: Path) -> list[str]:
+        """Returns a notice for each setting that differs from the checkpoint's."""
+        values, saved = self._graph.values(), checkpoint.origin
+        shapes = {name: values[name].shape for name in self._changing}
         with about(checkpoint_file(folder)):
-            check_suits(checkpoint, self._recipe.optimizer, {x: values[x] for x in self._changing})
+            check_suits(checkpoint, self._recipe.optimizer, shapes)
+            check_same_model(checkpoint, self._origin, self._model, self._recipe)
         self._pipeline.load(values | dict(checkpoint.values), checkpoint.moments)
         self._counts, self._position, self._spoiled = checkpoint.counts, checkpoint.position, False
+        self._inputs.add(checkpoint_file(folder.absolute()))
+        if checkpoint.seed is not None and not self._has_own_seed:
+            self._seed = checkpoint.seed
+        if saved and not self._has_own_decay:
+            self._weight_decay = saved.weight_decay
+        settings = {
+            "learning rate": (saved and saved.lr, self._lr),
+            "weight decay": (saved and saved.weight_decay, self._weight_decay),
+            "seed": (checkpoint.seed, self._seed),
+        }
+        return [
+            f"the {what} has changed since the checkpoint, from {old} to {new}."
+            for what, (old, new) in settings.items()
+            if old not in (None, new)
+        ]
 
     def save_trace(self, path: PathLike) -> None:
         """Writes the latest step's measured timeline. Call it right after that step."""
@@ -243,8 +312,19 @@ class Trainer:
             raise InputError("Make the Trainer with trace=True to save its timeline.")
         events = self._pipeline.events()
         if self._pipeline.writes_files:
+            check_output(Path(path), *self._inputs)
             write_atomically(Path(path), chrome_trace(events, self._backend).encode())
 
     def _values(self) -> dict[str, Floats]:
-        values = self._pipeline.values()
-        return {name: values[name] for name in self._changing}
+        """Only those that change, so a mask that holds infinity is not among them."""
+        every = self._pipeline.values()
+        values = {name: every[name] for name in self._changing}
+        self._check_finite(values)
+        return values
+
+    def _check_finite(self, *groups: Tensors) -> None:
+        if spoiled := non_finite(*groups):
+            raise RunError(
+                f"An update overflowed and left infinity or NaN in {listed(spoiled)}, so nothing "
+                f"is saved. Load a checkpoint, or start again. {_ADVICE}"
+            )

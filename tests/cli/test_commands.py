@@ -129,6 +129,7 @@ def test_train(folder):
     assert (
         result["accuracy"] == np.mean(run_onnxruntime(folder / "out.onnx", x).argmax(1) == y) > 0.9
     )
+    assert (result["eval_arrays"], result["eval_is_training_data"]) == (["x", "y"], True)
     assert f"step 160/160: loss {result['loss']:.4f}" in run.stderr
 
 
@@ -156,10 +157,10 @@ def test_a_terminal_gets_a_progress_bar(folder):
     assert "━" in shown.decode(errors="replace")
 
 
-def test_a_run_that_diverges_exits_with_1_and_saves_nothing(folder):
+def test_a_run_that_diverges_exits_with_1_and_keeps_its_last_finite_weights(folder):
     result = bapipe(folder, f"{TRAIN} --lr 1e20 --steps 50 -o diverged.onnx", status=1)
     assert "Lower the learning rate" in result.stderr
-    assert not (folder / "diverged.onnx").exists()
+    assert "the weights after step 1 are in diverged.onnx" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import bapipe_hls as bp
 from bapipe_hls._hardware.bitstreams import bitstream_path
 from bapipe_hls._hardware.rehearsal import write_rehearsal
 from bapipe_hls._hardware.rig_driver import has_xrt
-from bapipe_hls._training.loop import Saving
+from bapipe_hls._training.keeping import Saving
 from bapipe_host import xrt
 from bapipe_host.stage import DeviceError
 from bapipe_host.xclbin import read_xclbin

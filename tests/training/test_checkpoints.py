@@ -1,7 +1,7 @@
 """Checkpoints: what they hold, and runs that are stopped or killed and then resumed."""
 
+import base64
 import json
-import multiprocessing
 import os
 import random
 import resource
@@ -9,7 +9,10 @@ import shutil
 import signal
 import sys
 import time
+import warnings
+import zlib
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +23,15 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._cli.main import main
+from bapipe_hls._pipeline.batch import Batch
 from bapipe_hls._training.checkpoint import read_checkpoint, write_checkpoint
+from bapipe_hls._training.loop import Epochs
 from support import models
 from support.autograd import accumulate, assert_match
 from support.designs import forced_plan
+from support.forks import finish, forked, start
 from support.graphs import mlp_data
-from support.runs import PATIENCE, wait_until
+from support.runs import wait_until
 
 pytestmark = pytest.mark.xdist_group("checkpoints")
 FILE = "saved/checkpoint.safetensors"
@@ -53,28 +58,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plan(folder):
     return bp.load_plan(folder / "plan.json")
-
-
-def start(folder, place, options, prepare=lambda: None):
-    """`bapipe train` in a fork of this process, which spares its imports."""
-
-    def run():
-        os.chdir(place)
-        sys.stdout, sys.stderr = ((place / name).open("w", 1) for name in ("out", "err"))
-        prepare()
-        given = f"train {folder}/plan.json --data {folder}/data.npz --lr 0.01 --json {options}"
-        sys.argv = ["bapipe", *given.split()]
-        main()
-
-    process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
-    process.start()
-    return process
-
-
-def finish(process, place, status=0):
-    process.join(PATIENCE)
-    assert process.exitcode == status, (place / "err").read_text()
-    return (place / "err").read_text()
 
 
 @pytest.fixture
@@ -230,6 +213,10 @@ def test_it_holds_what_torch_would_have(tmp_path):
     assert not found
 
 
+def inflating(size):
+    return base64.b64encode(zlib.compress(bytes(size), 1)).decode()
+
+
 def rewritten(path, **changes):
     with safe_open(path, "numpy") as file:
         metadata = file.metadata()
@@ -245,7 +232,10 @@ def rewritten(path, **changes):
         (lambda path: save_file({"w": np.ones(3)}, path), "lacks the format"),
         (lambda path: rewritten(path, steps="7"), "checksum is wrong"),
         (lambda path: rewritten(path, position="[1]"), "cannot be read"),
-        (lambda path: rewritten(path, version="2"), "format version '2'"),
+        (lambda path: rewritten(path, version="3"), "format version '3'"),
+        (lambda path: path.write_bytes((10**8).to_bytes(8, "little")), "the limit is 67,108,864"),
+        (lambda path: rewritten(path, model=inflating(2**27 + 1)), "the limit of 134,217,728"),
+        (lambda path: path.unlink() or path.symlink_to("/dev/zero"), "a pipe or a device"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(plan, damage, cause, tmp_path):
@@ -272,17 +262,125 @@ def test_the_checkpoint_of_another_training_is_refused(plan, change, cause, tmp_
             trainer.load_checkpoint(tmp_path)
 
 
-def test_a_version_1_checkpoint_stays_readable(train, tmp_path):
+def test_a_version_1_checkpoint_stays_readable(plan, train, tmp_path):
     """It was written by `--steps 6`, two batches into the second epoch."""
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "saved")
     checkpoint, stored = read_checkpoint(tmp_path / "saved"), load_file(tmp_path / FILE)
     assert (checkpoint.optimizer, checkpoint.counts[:2]) == ("adam", (6, 11))
     assert checkpoint.position == (1, 32, 59, True, 0)
     assert np.array_equal(checkpoint.moments[1]["4.weight"], stored["exp_avg_sq/4.weight"])
-    assert "new epoch" not in train("--steps 9 --checkpoint saved --resume")
-    train("--steps 9 --checkpoint straight")
+    with bp.Trainer(plan, lr=0.01) as trainer:
+        trainer.load_checkpoint(tmp_path / "saved")
+        (x, y), order = mlp_data(59), np.random.default_rng([0, 1]).permutation(59)
+        for samples in (order[32:48], order[48:]):
+            trainer.step(x[samples], y[samples])
+        trainer.save_checkpoint(tmp_path / "by hand")
+    assert "new epoch" not in train("--epochs 2 --checkpoint saved --resume")
+    resumed, expected = (read_checkpoint(tmp_path / name) for name in ("saved", "by hand"))
+    np.testing.assert_equal(resumed.tensors, expected.tensors)
+
+
+def test_a_version_2_checkpoint_stays_readable(folder, train, tmp_path):
+    """It was written by `--steps 2 --seed 7 --weight-decay 0.1`."""
+    shutil.copytree(Path(__file__).with_name("version_2"), tmp_path / "saved")
+    assert "with its --seed 7 and --weight-decay 0.1" in train("--checkpoint saved --resume")
+    train("--seed 7 --weight-decay 0.1 --checkpoint straight")
     resumed, straight = (read_checkpoint(tmp_path / name) for name in ("saved", "straight"))
     assert_match(resumed.tensors, straight.tensors)
+
+
+@pytest.mark.parametrize("begun", ["--seed 7", "--seed 7 --no-shuffle --weight-decay 0.1"])
+def test_a_checkpoint_holds_its_seed_and_its_place(begun, train, tmp_path):
+    train(f"{begun} --epochs 4 -o straight.onnx")
+    train(f"{begun} --steps 2 --checkpoint saved")
+    assert "changed" not in train("--epochs 4 --checkpoint saved --resume -o resumed.onnx")
+    assert json.loads((tmp_path / "out").read_text())["steps"] == 16
+    assert (tmp_path / "resumed.onnx").read_bytes() == (tmp_path / "straight.onnx").read_bytes()
+
+
+def test_a_trainer_takes_the_checkpoints_dropout_seed_unless_it_has_its_own(plan, tmp_path):
+    with bp.Trainer(plan, lr=0.01, seed=7) as first:
+        first.save_checkpoint(tmp_path)
+        expected = first.step(*mlp_data(16))
+    with bp.Trainer(plan, lr=0.01) as second:
+        second.load_checkpoint(tmp_path)
+        assert second.step(*mlp_data(16)) == expected
+    with bp.Trainer(plan, lr=0.01, seed=0) as third:
+        with pytest.warns(UserWarning, match="seed has changed since the checkpoint, from 7 to 0"):
+            third.load_checkpoint(tmp_path)
+        assert third.step(*mlp_data(16)) != expected
+
+
+@pytest.mark.parametrize(
+    ("change", "said", "steps"),
+    [
+        ("--lr 0.5", "learning rate has changed since the checkpoint, from 0.01 to 0.5", 4),
+        ("--weight-decay 0.5", "weight decay has changed since the checkpoint, from 0.0 to 0.5", 4),
+        ("--seed 1", "seed has changed since the checkpoint, from 7 to 1", 4),
+        ("--no-shuffle", "has the order of --seed 7 and --shuffle", 4),
+        ("--data other.npz", "data has changed since the checkpoint, in its values", 4),
+        ("--data fewer.npz", "from 59 samples to 40, so epoch 1 starts from its beginning", 5),
+    ],
+)
+def test_what_has_changed_is_said_and_the_epoch_is_finished(change, said, steps, train, tmp_path):
+    x, y = mlp_data(59)
+    np.savez(tmp_path / "other.npz", x=x, y=y[::-1])
+    np.savez(tmp_path / "fewer.npz", x=x[:40], y=y[:40])
+    train("--seed 7 --steps 2 --checkpoint saved")
+    assert said in train(f"--epochs 1 --checkpoint saved --resume {change}")
+    assert saved_step(tmp_path) == steps
+
+
+@pytest.mark.parametrize(("batch", "count"), [(16, 33), (16, 34), (3, 4), (2, 5)])
+def test_an_epoch_has_every_sample_and_no_batch_of_one(batch, count, folder):
+    plan = forced_plan(bp.load(folder / "m.onnx"), batch, batch)
+    epochs = Epochs(Batch({}, np.arange(count)), plan, 0, True)
+    steps = list(islice(epochs.batches(epochs.at(0)), epochs.steps_until(1, epochs.at(0))))
+    seen = [x.targets for x, _ in steps]
+    assert steps[-1][1] == epochs.at(1)
+    assert all(2 <= len(x) <= batch for x in seen)
+    assert set(np.concatenate(seen)) == set(range(count))
+    assert sum(map(len, seen)) == count + (batch == 2)
+    assert np.array_equal(next(epochs.batches(steps[-2][1]))[0].targets, seen[-1])
+
+
+def test_the_command_trains_on_a_lone_last_sample(train, tmp_path):
+    x, y = mlp_data(33)
+    np.savez(tmp_path / "odd.npz", x=x, y=y)
+    train("--data odd.npz --checkpoint saved")
+    assert read_checkpoint(tmp_path / "saved").position[:2] == (1, 0)
+    assert saved_step(tmp_path) == 3
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan {0}/m.onnx --cluster 1xcpu --batch 16 --micro-batches 2",
+        "simulate {0}/plan.json",
+        "generate {0}/plan.json -o hw",
+        "report {0}/plan.json -o report.html",
+        "train {0}/plan.json --data {0}/data.npz --lr 0.01",
+    ],
+)
+def test_a_command_prints_a_plans_warning_once(command, folder, tmp_path):
+    process = forked(tmp_path, command.format(folder), lambda: warnings.simplefilter("always"))
+    assert finish(process, tmp_path).count("BatchNorm takes its statistics from only 8") == 1
+
+
+def test_a_folder_serves_one_run_at_a_time(folder, plan, train, tmp_path):
+    (place := tmp_path / "first").mkdir()
+    first = start(folder, place, "--steps 999999 --checkpoint ../saved --checkpoint-every 999999")
+    wait_until((tmp_path / "saved/.lock").exists)
+    with bp.Trainer(plan, lr=0.01) as trainer:
+        assert "Another run is keeping" in train("--checkpoint saved --resume", 2)
+        with pytest.raises(bp.InputError, match="Another run is keeping"):
+            trainer.save_checkpoint(tmp_path / "saved")
+        first.kill()
+        first.join()
+        for _ in range(2):
+            trainer.save_checkpoint(tmp_path / "saved")
+        assert "Another run is keeping" in train("--checkpoint saved --resume", 2)
+    train("--checkpoint saved --resume")
 
 
 def test_the_output_is_saved_when_a_checkpoint_cannot_be(folder, train, tmp_path):

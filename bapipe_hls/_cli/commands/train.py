@@ -13,8 +13,7 @@ from bapipe_hls._cli.options import (
     PlanFile,
 )
 from bapipe_hls._cli.terminal import say_json, tell
-from bapipe_hls._errors import InputError
-from bapipe_hls._files import check_output
+from bapipe_hls._errors import InputError, RunError
 
 _BACKENDS = "emu (the kernels, in software), xrt (Alveo), pynq (Zynq and Kria) or torch."
 _CHECKPOINT_EVERY = 100
@@ -27,10 +26,20 @@ def train(
     output: Annotated[Path | None, typer.Option(*OUTPUT, help="The trained ONNX file.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="Or epochs; one by default.")] = None,
-    shuffle: Annotated[bool, typer.Option(help="Shuffle the samples for each epoch.")] = True,
-    seed: Annotated[int, typer.Option(min=0, help="For shuffling, dropout and --reinit.")] = 0,
+    shuffle: Annotated[
+        bool | None, typer.Option(help="Shuffle the samples for each epoch, as is the default.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="For shuffling, dropout and --reinit; 0 by default.")
+    ] = None,
     reinit: Annotated[bool, typer.Option("--reinit", help="Start from fresh weights.")] = False,
     eval_file: Annotated[Path | None, typer.Option("--eval", help="Held-out data.")] = None,
+    data_split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train on x_NAME and y_NAME.")
+    ] = None,
+    eval_split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Score x_NAME and y_NAME.")
+    ] = None,
     weight_decay: Annotated[float | None, typer.Option(help="Default: torch's.")] = None,
     backend: Annotated[str | None, typer.Option(help=_BACKENDS)] = None,
     bf16: Annotated[bool, typer.Option("--bf16", help="With torch: use autocast.")] = False,
@@ -63,24 +72,25 @@ def train(
     from bapipe_hls._cli.training import Settings, notify, run_training, show_training
     from bapipe_hls._pipeline.peers import own_rank
     from bapipe_hls._training.data_file import read_data
-    from bapipe_hls._training.loop import Saving
+    from bapipe_hls._training.keeping import Saving
+    from bapipe_hls._training.outputs import check_outputs, files_of_build
     from bapipe_hls._training.trainer import graph_to_train
 
     if steps and epochs:
         raise InputError("Give --steps or --epochs, not both.")
     if checkpoint is None and (resume or checkpoint_every):
         raise InputError("--resume and --checkpoint-every need --checkpoint DIR.")
+    if eval_file is None and eval_split is not None:
+        raise InputError("--eval-split needs --eval FILE.")
     loaded = bp.load_plan(plan_file)
-    check_output(output, plan_file, *loaded._model._files, data, eval_file)
-    check_output(trace, plan_file, *loaded._model._files, data, eval_file)
-    if trace and output and trace.resolve() == output.resolve():
-        raise InputError("--trace and -o name the same file. Give each its own.")
+    inputs = plan_file, *loaded._model._files, data, eval_file, *files_of_build(build)
+    check_outputs(output, trace, checkpoint, inputs)
     speaks = own_rank().number == 0
     if speaks:
         show_warnings(loaded)
     graph, loss = graph_to_train(loaded), loaded._arrangement.recipe.loss
-    samples = read_data(data, graph, loss, tell)
-    held_out = read_data(eval_file, graph, loss, tell, held_out=True) if eval_file else None
+    samples = read_data(data, graph, loss, tell, split=data_split)
+    held_out = read_data(eval_file, graph, loss, tell, True, eval_split) if eval_file else None
     if output is None and checkpoint is None:
         notify("without -o, the trained weights are not kept.")
     saving = Saving(checkpoint, checkpoint_every or _CHECKPOINT_EVERY) if checkpoint else None
@@ -101,6 +111,12 @@ def train(
         resume,
     )
     result = run_training(loaded, settings, samples, held_out, output)
+    if held_out and not result["stopped_by"]:
+        is_seen = held_out.has_inputs_of(samples)
+        result |= {"eval_arrays": list(held_out.arrays), "eval_is_training_data": is_seen}
+        if is_seen:
+            notify("--eval has the training data, so its score says nothing of new samples.")
+    result["data_arrays"], trace_error = list(samples.arrays), result.pop("trace_error", None)
     if speaks and as_json:
         say_json(result)
     elif speaks:
@@ -108,3 +124,5 @@ def train(
     if name := result["stopped_by"]:
         notify(f"{name} stopped the run." + " To go on, add --resume." * bool(checkpoint))
         raise typer.Exit(128 + signal.Signals[name])
+    if trace_error:
+        raise RunError(f"{trace_error} The training itself is whole, and all else was written.")

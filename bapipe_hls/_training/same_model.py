@@ -1,0 +1,128 @@
+"""Whether a checkpoint is for this model.
+
+Both models go through today's importer, and their graphs are compared. So nothing that is stored
+depends on our classes, or on how a release reads ONNX.
+"""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import fields, is_dataclass
+
+import numpy as np
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Graph, Layer
+from bapipe_hls._graph.weights import Shape, Weight
+from bapipe_hls._onnx.importer import import_graph
+from bapipe_hls._onnx.model import Model
+from bapipe_hls._onnx.outline import filled
+from bapipe_hls._recipe import Recipe
+from bapipe_hls._text import listed
+from bapipe_hls._training.checkpoint import Checkpoint, Origin
+from bapipe_host.packing import rearranged
+
+_ADVICE = (
+    "Resume with the model and options that it was made with, or start again in another folder."
+)
+
+
+def check_suits(checkpoint: Checkpoint, optimizer: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    """`shapes` are those of the tensors that the plan changes."""
+    if checkpoint.optimizer != optimizer:
+        raise InputError(
+            f"It holds the state of {checkpoint.optimizer}, but the plan's optimizer is "
+            f"{optimizer}. Plan with --optimizer {checkpoint.optimizer}."
+        )
+    if odd := {(name, x.shape) for name, x in checkpoint.values.items()} ^ set(shapes.items()):
+        raise InputError(
+            "It is for another model, or other --freeze, --unfreeze or --batchnorm options: these "
+            f"tensors are missing, extra or of another shape: {listed(sorted(dict(odd)))}."
+        )
+
+
+def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: Recipe) -> None:
+    """`own` is what a checkpoint of this model would say. Version 1 says nothing of its model."""
+    saved = checkpoint.origin
+    if saved is None:
+        return
+    if saved.criterion != own.criterion:
+        raise InputError(
+            f"It was trained with the loss {saved.criterion}, but the plan's is {own.criterion}. "
+            f"Plan with --loss {saved.criterion}, or start again in another folder."
+        )
+    if saved.model == own.model:
+        return
+    options = recipe.freeze, recipe.unfreeze
+    graph = import_graph(model, recipe.input_shapes, *options)  # the plan's has split layers
+    shapes = recipe.input_shapes or {name: tuple(x) for name, x in saved.input_shapes.items()}
+    try:
+        earlier = import_graph(filled(saved.model, model, checkpoint.values), shapes, *options)
+    except InputError as error:
+        cause = str(error).rstrip(".")
+        raise InputError(f"It is for another model: {cause}. {_ADVICE}") from None
+    before, now = (_fingerprints(x, checkpoint.values) for x in (earlier, graph))
+    if before[earlier.output_name] != now[graph.output_name] or earlier.output != graph.output:
+        known = set(before.values())
+        new = (x for x in graph.layers if any(now[y] not in known for y in filter(None, x.outputs)))
+        layer = next(new, graph.layers[-1])
+        raise InputError(
+            f"It is for another model, which differs from this one at {layer.name!r} "
+            f"({layer.op_type}). {_ADVICE}"
+        )
+
+
+def _fingerprints(graph: Graph, changing: Collection[str]) -> dict[str, str]:
+    """For each activation, a digest of how it is computed. Neither running order counts, nor any
+    name but a trained tensor's."""
+    found = {name: str(place) for place, name in enumerate(graph.inputs)}
+    shapes = {name: port.shape for name, port in graph.inputs.items()}
+    from_input = set(graph.inputs)
+
+    def source(x: str | Weight) -> str:
+        return _weight(graph, x, changing) if isinstance(x, Weight) else found[x]
+
+    for layer in graph.layers:
+        operands = [x for x in layer.inputs if x]
+        sizes = [x.shape if isinstance(x, Weight) else shapes[x] for x in operands]
+        shapes |= zip(layer.outputs, layer.shapes, strict=False)
+        # What is computed from weights alone may have a copy for each sample of the example batch.
+        is_sized = not from_input.isdisjoint(x for x in operands if isinstance(x, str))
+        from_input.update(layer.outputs if is_sized else ())
+        if isinstance(layer.operation, ops.Reshape) or (not is_sized and _copies(layer, sizes[0])):
+            found[layer.outputs[0]] = source(operands[0])  # its readers show its shape
+            continue
+        sources = [x and source(x) for x in layer.inputs]
+        call = _hashed((layer.operation, sources, (sizes, layer.shapes) if is_sized else ()))
+        found |= {name: f"{call}/{place}" for place, name in enumerate(layer.outputs)}
+    return found
+
+
+def _copies(layer: Layer, shape: Shape) -> bool:
+    """Whether it makes such copies, or takes the first of them as the importer does."""
+    first = tuple(range(1 if axis == 1 else size) for axis, size in enumerate(shape))
+    return layer.operation in (ops.Expand(), ops.Slice((first,)))
+
+
+def _weight(graph: Graph, weight: Weight, changing: Collection[str]) -> str:
+    """Its trained parts by name, and the rest by value, less the axes that only repeat."""
+    values = np.zeros(weight.shape, np.float32)
+    for part in (x for x in weight.parts if x.name not in changing):
+        values += rearranged(graph.parameters[part.name].value, part.steps, hole=0)
+    for axis in range(values.ndim):
+        if (values == (first := values.take([0], axis))).all():
+            values = first
+    return _hashed((values, [part for part in weight.parts if part.name in changing]))
+
+
+def _hashed(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        content = repr(value.shape).encode() + value.tobytes()
+    elif is_dataclass(value):
+        parts = [getattr(value, field.name) for field in fields(value)]
+        content = (type(value).__name__ + _hashed(parts)).encode()
+    elif isinstance(value, tuple | list):
+        content = " ".join(map(_hashed, value)).encode()
+    else:
+        content = repr(value.item() if isinstance(value, np.generic) else value).encode()
+    return hashlib.sha256(content).hexdigest()
