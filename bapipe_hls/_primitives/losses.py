@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bapipe_hls._graph.graph import Graph
+from bapipe_hls._graph.probabilities import gives_probabilities
+from bapipe_hls._graph.scores import Scores
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._primitives.builder import Builder, lane_of
 from bapipe_hls._primitives.ir import Op
@@ -21,15 +24,19 @@ class Loss(NamedTuple):
     weights: View
 
 
-def _cross_entropy(build: Builder, output: View, axis: int) -> Loss:
-    logits, rank = build.laid(output, axis), len(output.shape)
-    labels, weights = (build.from_host(resized(logits.shape, axis, 1), None) for _ in range(2))
-    numbers = build.constant(np.arange(logits.shape[axis]), axis, rank)
+def _cross_entropy(build: Builder, output: View, axis: int, of_probabilities: bool) -> Loss:
+    scores, rank = build.laid(output, axis), len(output.shape)
+    labels, weights = (build.from_host(resized(scores.shape, axis, 1), None) for _ in range(2))
+    numbers = build.constant(np.arange(scores.shape[axis]), axis, rank)
     negated = build.fma("negate", weights, -1.0)
     chosen = build.map(
-        "one hot", Op.IF_EQUAL, numbers, labels, negated, out=build.new(logits.shape, axis)
+        "one hot", Op.IF_EQUAL, numbers, labels, negated, out=build.new(scores.shape, axis)
     )
-    logarithms = log_probabilities(build, logits, [axis])
+    if of_probabilities:  # the places that do not count become 1, since they may hold 0
+        unread = build.map("other classes", Op.IF_EQUAL, chosen, 0.0, 1.0)
+        logarithms = build.map("log", Op.LOG, build.fma("other classes", scores, 1.0, unread))
+    else:
+        logarithms = log_probabilities(build, scores, [axis])
     value = build.reduce("loss", range(rank), Op.MULTIPLY_ADD, logarithms, chosen)
     return Loss(value, labels, weights)
 
@@ -43,12 +50,13 @@ def _mean_squared_error(build: Builder, output: View) -> Loss:
     return Loss(build.reduce("loss", (0,), Op.MULTIPLY_ADD, squares, weights), targets, weights)
 
 
-def add_loss(build: Builder, output: View, class_axis: int | None) -> Loss:
-    """Without a class axis it is `mse`. Also adds the micro-batch's share to the step's total."""
-    if class_axis is None:
+def add_loss(build: Builder, graph: Graph, scores: Scores | None) -> Loss:
+    """Without class scores it is `mse`. Also adds the micro-batch's share to the step's total."""
+    output = build.views[graph.output_name]
+    if scores is None:
         loss = _mean_squared_error(build, output)
     else:
-        loss = _cross_entropy(build, output, class_axis)
+        loss = _cross_entropy(build, output, scores.axis, gives_probabilities(graph, scores))
     total = build.store.loss
     build.map("total loss", Op.MULTIPLY_ADD, total.over(loss.value.buffer), 1.0, total, out=total)
     return loss

@@ -126,7 +126,7 @@ def build_network(
         build.expect_padding()
     scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
     layers = _by_layer(build, graph, scores.fused if scores else {})
-    loss = add_loss(build, build.views[graph.output_name], scores.axis if scores else None)
+    loss = add_loss(build, graph, scores)
     layers[-1] += build.take()
     forward, backward = _fitted(graph, [layers, differentiate(layers, loss.value, store)], store)
     training = Pass(forward, build.inputs, store.loss, build.windows, build.shares)

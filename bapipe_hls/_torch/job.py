@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
+from bapipe_hls._graph.probabilities import gives_probabilities
 from bapipe_hls._graph.scores import Scores, scores_of
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._onnx.readers.elementwise import PREDICATES
@@ -51,6 +52,7 @@ class Net:
     trackings: Mapping[str, Tracking]  # of the layers that move them
     batch_statistics: bool
     scores: Scores | None  # None under `mse`
+    probabilities: bool  # the scores need no softmax
     optimizer: str
     autocast: bool
 
@@ -107,6 +109,7 @@ def net_of(graph: Graph, recipe: Recipe, autocast: bool) -> Net:
         graph.check_tracking()
     weights = [x for layer in graph.layers for x in layer.inputs if isinstance(x, Weight)]
     roles = {name: parameter.role for name, parameter in graph.parameters.items()}
+    scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
     return Net(
         graph.inputs,
         graph.layers,
@@ -117,7 +120,8 @@ def net_of(graph: Graph, recipe: Recipe, autocast: bool) -> Net:
         graph.momenta if tracks else {},
         graph.trackings if tracks else {},
         tracks,
-        scores_of(graph) if recipe.loss == "cross-entropy" else None,
+        scores,
+        scores is not None and gives_probabilities(graph, scores),
         recipe.optimizer,
         autocast,
     )

@@ -136,4 +136,8 @@ def summed_loss(net: Net, output: Tensor, targets: Tensor) -> Tensor:
     inner = output.shape[net.scores.axis :][1:].numel()
     scores = output.reshape(-1, net.scores.classes, inner).squeeze(-1)
     labels = targets.long().view(-1, inner).squeeze(-1)
+    if net.probabilities:  # only those that count, since the others may be 0
+        counted = labels != IGNORED_LABEL
+        chosen = scores.gather(1, labels.where(counted, 0).unsqueeze(1)).squeeze(1)
+        return -chosen.where(counted, 1).log().sum()
     return functional.cross_entropy(scores, labels, ignore_index=IGNORED_LABEL, reduction="sum")

@@ -1,0 +1,190 @@
+"""Tells whether a model's output is already probabilities, so that no softmax is applied twice.
+
+Users clip a softmax, add an epsilon, smooth it, average several, or write it out by hand. Rather
+than list these forms, the layers after the last trained weights are run on random scores. The
+output is probabilities if it is never negative and its classes never sum to much more than 1.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Graph, Layer, Operand
+from bapipe_hls._graph.scores import Scores
+from bapipe_hls._graph.weights import Role, Shape, Weight
+from bapipe_host.packing import rearranged
+
+_Array = NDArray[Any]  # with an axis of random draws in front
+
+_MOST_DRAWS, _DRAWN_VALUES = 256, 2**16
+_SPREAD = 8.0  # of the scores, so that a sigmoid comes near both its ends
+_LEAST_SUM, _LARGEST_SUM = 0.9, 1.5  # clipping moves the sum; two sigmoids reach 2
+_FUNCTIONS: dict[str, Callable[..., _Array]] = {
+    "Abs": np.abs,
+    "Add": lambda *terms: reduce(np.add, terms),
+    "Clamp": np.clip,
+    "Clip": np.clip,
+    "Div": np.divide,
+    "Exp": np.exp,
+    "Greater": np.greater,
+    "IsNaN": np.isnan,
+    "Less": np.less,
+    "Log": np.log,
+    "Max": lambda *terms: reduce(np.maximum, terms),
+    "Min": lambda *terms: reduce(np.minimum, terms),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "Reciprocal": np.reciprocal,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Sub": np.subtract,
+    "Where": lambda condition, chosen, other=0.0: np.asarray(np.where(condition, chosen, other)),
+}
+_MOVES = (ops.Concat, ops.Dropout, ops.Expand, ops.Reshape, ops.Slice, ops.Transpose)
+_AFTER_SOFTMAX = (ops.AveragePool, ops.Gather, ops.MatMul, ops.Resample)
+
+
+def gives_probabilities(graph: Graph, scores: Scores) -> bool:
+    """In training, where the loss has taken the place of the layers in `scores.fused`."""
+    tail = _tail(graph)
+    can_normalise = (
+        isinstance(x.operation, ops.Softmax) or x.op_type in ("Div", "Reciprocal", "Sigmoid")
+        for x in tail
+    )
+    if scores.fused or not any(can_normalise):
+        return False
+    output = np.ma.masked_invalid(_Tail(graph, tail).output())  # a draw may divide 0 by 0
+    sums = output.sum(scores.axis)
+    # Some of a softmax's classes are probabilities too, though they sum to less than 1.
+    is_whole = any(_is_softmax(x) for x in tail) or sums.min() >= _LEAST_SUM
+    return bool(output.min() >= 0 and is_whole and 0 < sums.max() <= _LARGEST_SUM)
+
+
+def _is_softmax(layer: Layer) -> bool:
+    return isinstance(layer.operation, ops.Softmax)
+
+
+def _tail(graph: Graph) -> list[Layer]:
+    """The layers that can be followed, back from the output."""
+    followed, after_softmax = [], set[str]()
+    for layer in graph.layers:
+        operation = layer.operation
+        is_after = any(isinstance(x, str) and x in after_softmax for x in layer.inputs)
+        if (
+            isinstance(operation, (*_MOVES, ops.Reduce, ops.Softmax))
+            or (isinstance(operation, ops.Map) and operation.function in _FUNCTIONS)
+            or (is_after and isinstance(operation, _AFTER_SOFTMAX) and not _learns(graph, layer))
+        ):
+            followed.append(layer)
+            after_softmax.update(layer.outputs if is_after or _is_softmax(layer) else ())
+    tail, needed = [], {graph.output_name}
+    for layer in reversed(followed):
+        if not needed.isdisjoint(layer.outputs):
+            tail.append(layer)
+            needed.update(x for x in layer.inputs if isinstance(x, str) and not _is_softmax(layer))
+    return tail[::-1]
+
+
+def _learns(graph: Graph, layer: Layer) -> bool:
+    names = (name for x in layer.inputs if isinstance(x, Weight) for name in x.names)
+    return any(graph.parameters[name].role is Role.TRAINED for name in names)
+
+
+class _Tail:
+    """Whatever it reads from earlier layers, or from trained weights, is drawn at random."""
+
+    def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
+        self._graph, self._layers = graph, layers
+        self._shapes = {name: port.shape for name, port in graph.inputs.items()}
+        for layer in graph.layers:
+            self._shapes.update(zip(layer.outputs, layer.shapes, strict=False))
+        largest = max(math.prod(layer.shape) for layer in layers)
+        self._draws = min(max(_DRAWN_VALUES // largest, 1), _MOST_DRAWS)
+        self._random = np.random.default_rng(0)
+        self._values: dict[Operand, _Array] = {}
+
+    def output(self) -> _Array:
+        with np.errstate(all="ignore"):
+            for layer in self._layers:
+                operands = [self._value(x) for x in layer.inputs if x is not None]
+                for index, (name, shape) in enumerate(
+                    zip(layer.outputs, layer.shapes, strict=False)
+                ):
+                    result = np.asarray(_run(layer, index, operands), float)
+                    self._values[name] = result.reshape(self._draws, *shape)
+        return self._values[self._graph.output_name]
+
+    def _value(self, operand: Operand) -> _Array:
+        if operand not in self._values:
+            self._values[operand] = (
+                self._weight(operand)
+                if isinstance(operand, Weight)
+                else self._drawn(self._shapes[operand])
+            )
+        return self._values[operand]
+
+    def _drawn(self, shape: Shape) -> _Array:
+        return self._random.normal(0, _SPREAD, (self._draws, *shape))
+
+    def _weight(self, weight: Weight) -> _Array:
+        parameters = [self._graph.parameters[part.name] for part in weight.parts]
+        if any(x.role is Role.TRAINED for x in parameters):
+            return self._drawn(weight.shape)
+        parts = zip(parameters, weight.parts, strict=True)
+        value = sum(rearranged(x.value, part.steps, hole=0) for x, part in parts)
+        return np.broadcast_to(value, (self._draws, *weight.shape))
+
+
+def _ranked(x: _Array, rank: int) -> _Array:
+    return x.reshape(len(x), *(1,) * (rank - x.ndim), *x.shape[1:])
+
+
+def _run(layer: Layer, index: int, operands: Sequence[_Array]) -> _Array:
+    """One of the layer's outputs, which may still need reshaping."""
+    x, shape = operands[0], (len(operands[0]), *layer.shape)
+    match layer.operation:
+        case ops.Map(function, constants):
+            ranked = (_ranked(operand, len(shape)) for operand in operands)
+            return np.broadcast_to(_FUNCTIONS[function](*ranked, *constants), shape)
+        case ops.Softmax(axes, log):
+            shifted = x - x.max(axes, keepdims=True)
+            logarithms = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+            return np.asarray(logarithms if log else np.exp(logarithms))
+        case ops.Reduce("norm", axes):
+            return np.asarray(np.sqrt(np.square(x).sum(axes)))
+        case ops.Reduce(function, axes):
+            return np.asarray(getattr(x, function)(axes))
+        case ops.MatMul(alpha, beta, transposes):
+            b = operands[1][..., None] if operands[1].ndim == 2 else operands[1]
+            rank = max(x.ndim, b.ndim)
+            pairs = zip((_ranked(x, rank), _ranked(b, rank)), transposes, strict=True)
+            a, b = (matrix.swapaxes(-1, -2) if turns else matrix for matrix, turns in pairs)
+            terms = (beta * _ranked(c, len(shape)) for c in operands[2:])
+            return np.asarray(alpha * (a @ b).reshape(shape) + sum(terms))
+    return _moved(layer, index, operands)
+
+
+def _moved(layer: Layer, index: int, operands: Sequence[_Array]) -> _Array:
+    x = operands[0]
+    match layer.operation:
+        case ops.Concat(axis):
+            return np.concatenate(operands, axis)
+        case ops.Expand():
+            return np.broadcast_to(_ranked(x, len(layer.shape) + 1), (len(x), *layer.shape))
+        case ops.Transpose(order):
+            return x.transpose(0, *order)
+        case ops.Slice(kept):
+            return x[np.ix_(range(len(x)), *kept[index])]
+        case ops.Gather(axis):
+            return np.asarray(x.take(operands[1][0].astype(int), axis, mode="wrap"))
+        case ops.AveragePool() | ops.Resample():  # a mean of places is judged as one of them
+            places = zip((len(x), *layer.shape), x.shape, strict=True)
+            return x[np.ix_(*(np.arange(count) % size for count, size in places))]
+    return x
