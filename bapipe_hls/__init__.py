@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bapipe_hls._errors import BapipeError, InputError, PlanWarning, RunError
-    from bapipe_hls._onnx.from_torch import from_torch
+    from bapipe_hls._export import from_torch
     from bapipe_hls._onnx.model import Model, load
     from bapipe_hls._planner.plan import Plan, load_plan
     from bapipe_hls._planner.planning import plan
@@ -42,7 +42,7 @@ _MODULES = {
     "PlanWarning": "_errors",
     "RunError": "_errors",
     "Trainer": "_training.trainer",
-    "from_torch": "_onnx.from_torch",
+    "from_torch": "_export",
     "generate": "_project.project",
     "load": "_onnx.model",
     "load_plan": "_planner.plan",

@@ -1,5 +1,6 @@
 import gc
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,15 @@ def shared_onnx():
     if not folder.is_dir():
         pytest.skip("the folder of third-party ONNX files is not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def reported_modules():
+    """Functions that each give a torch module and its samples, by name."""
+    path = Path(__file__).parents[2] / "shared" / "faults" / "modules.py"
+    if not path.is_file():
+        pytest.skip("the file of reported modules is not beside this checkout")
+    return runpy.run_path(str(path))
 
 
 @pytest.fixture

@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph.operations import BatchNorm, Operation
-from bapipe_hls._graph.weights import HUGE, Floats, Parameter, Role, Shape, Weight
+from bapipe_hls._graph.weights import Floats, Parameter, Role, Shape, Weight, bounded
 
 Operand = str | Weight  # an activation goes by its name
 LARGEST_INTEGER = 2**24  # integers are held as float32, which is exact up to here
@@ -78,6 +76,14 @@ class Tracking(NamedTuple):
     calls: int
 
 
+class Argument(NamedTuple):
+    """One of the values that the model is called with, whether or not it is read."""
+
+    path: tuple[int | str, ...]  # the positions and keys that lead to it
+    name: str | None  # of the file's input, if it is a tensor
+    fixed: str | None = None  # or else the `repr` of the value that the export holds for it
+
+
 @dataclass(frozen=True)
 class Graph:
     inputs: Mapping[str, Port]
@@ -86,6 +92,7 @@ class Graph:
     output: Port
     parameters: Mapping[str, Parameter]
     warnings: tuple[str, ...]
+    arguments: tuple[Argument, ...] = field(default=(), kw_only=True)
     splits: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # that were applied
     file_order: tuple[str, ...] = ()  # of the layers' names, if they may run in another
 
@@ -155,4 +162,4 @@ class Graph:
 
     def values(self) -> dict[str, Floats]:
         """What the kernels start from."""
-        return {name: np.clip(p.value, -HUGE, HUGE) for name, p in self.parameters.items()}
+        return {name: bounded(p.value) for name, p in self.parameters.items()}

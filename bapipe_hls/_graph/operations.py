@@ -92,6 +92,7 @@ class ResponseNorm(Operation):
 class Softmax(Operation):
     axes: tuple[int, ...]
     log: bool
+    masked: bool = False  # a row may be minus infinity throughout, and then gives zeros
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,18 @@ Shape = tuple[int, ...]
 Floats = NDArray[np.float32]
 Step = tuple[str, tuple[int, ...]]  # as `rearranged` reads it
 
-# Stands for infinity in a mask. Softmax gives it no weight, and sums of masks stay finite.
-HUGE = 1e30
+# The kernels take no infinity, and sums of masks must stay finite. So finite values end at HUGE,
+# and INFINITY stands for the real one. Softmax gives neither any weight. Whatever is below
+# MASKED counts as minus infinity, as two of the least floats add up to it in torch.
+HUGE, INFINITY = 1e30, 1e33
+MASKED = -1.5 * HUGE
+
+
+def bounded(values: Floats) -> Floats:
+    clipped = np.clip(values, -HUGE, HUGE)
+    if (infinite := np.isinf(values)).any():
+        clipped = np.where(infinite, np.sign(values) * np.float32(INFINITY), clipped)
+    return np.asarray(clipped)
 
 
 class Role(Enum):

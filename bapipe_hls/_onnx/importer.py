@@ -6,9 +6,10 @@ axis that holds the samples is followed from node to node. Layers keep one sampl
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from bapipe_hls._errors import InputError, about
-from bapipe_hls._graph.graph import Graph, Port
+from bapipe_hls._graph.graph import Argument, Graph, Port
 from bapipe_hls._graph.weights import Role, Shape
 from bapipe_hls._onnx.inputs import Inputs, UnequalBatchesError
 from bapipe_hls._onnx.model import Model
@@ -28,6 +29,21 @@ def import_graph(
     freeze: Sequence[str] = (),
     unfreeze: Sequence[str] = (),
 ) -> Graph:
+    graph = checked_graph(model, input_shapes, freeze, unfreeze)
+    if not any(parameter.role is Role.TRAINED for parameter in graph.parameters.values()):
+        raise InputError(
+            f"{model._name}: It has no parameter to train. `bapipe inspect` gives the reasons."
+        )
+    return graph
+
+
+def checked_graph(
+    model: Model,
+    input_shapes: Mapping[str, Shape],
+    freeze: Sequence[str] = (),
+    unfreeze: Sequence[str] = (),
+) -> Graph:
+    """It may have nothing to train."""
     with about(model._name):
         trace = trace_model(model, input_shapes, freeze, unfreeze)
         if trace.problems:
@@ -42,10 +58,16 @@ def import_graph(
                     "Each input needs an axis of samples, and only BatchNorm may mix them."
                 )
             raise InputError("\n".join(lines))
-        graph = graph_of(model._source, trace)
-        if not any(parameter.role is Role.TRAINED for parameter in graph.parameters.values()):
-            raise InputError("It has no parameter to train. `bapipe inspect` gives the reasons.")
-        return graph
+        return replace(graph_of(model._source, trace), arguments=_arguments(model))
+
+
+def _arguments(model: Model) -> tuple[Argument, ...]:
+    record, graph = model._source.exporter.record, model._proto.graph
+    if record and record.arguments:
+        return tuple(record.arguments)
+    stored = {tensor.name for tensor in graph.initializer}
+    names = (info.name for info in graph.input if info.name not in stored)
+    return tuple(Argument((position,), name) for position, name in enumerate(names))
 
 
 def trace_model(

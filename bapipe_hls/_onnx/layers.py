@@ -19,6 +19,8 @@ from bapipe_hls._onnx.roles import Kind, Use
 from bapipe_hls._onnx.values import Activation, BatchAxis, Known, compact
 
 _LENGTHS = 4  # an LSTM's input
+_PASS_INFINITY = (ops.Concat, ops.Expand, ops.Map, ops.Pad, ops.Reshape, ops.Slice, ops.Transpose)
+_Operands = tuple[Operand | None, ...]
 
 
 class Layers:
@@ -31,6 +33,7 @@ class Layers:
         self._parameters, self._read = parameters, read
         self._layer_names, self._tensor_names = Names(), Names(tensors)
         self._followed: set[Node] = set()
+        self._masked: set[str] = set()  # the activations that may hold minus infinity
 
     def add(self, node: Node, inherited: Use | None = None) -> list[Activation]:
         """A node in a recipe has `inherited` the use that its result is put to."""
@@ -46,18 +49,8 @@ class Layers:
         operands = tuple(
             claim and self._operand(node, claim, inherited) for claim in reading.claims
         )
-        operation, exporter = reading.operation, self._parameters.exporter
-        if isinstance(operation, ops.Gather):
-            row = exporter.padding_row(node.proto)
-            rows = node.input(0).shape[operation.axis]
-            operation = replace(operation, padding_row=None if row is None else row % rows)
-            self._limit(node, 1, rows)
-        elif exporter.detaches(node.proto):
-            operation = ops.Map("Detach")
-        elif isinstance(operation, ops.BatchNorm):
-            operation = replace(operation, held=exporter.holds_statistics(node.proto))
-        elif isinstance(operation, ops.Lstm) and node.has(_LENGTHS):
-            self._limit(node, _LENGTHS, node.input(0).shape[operation.batch_first] + 1)
+        operation, operands = self._as_exported(node, reading.operation, operands)
+        operation = self._following_masks(node, operation)
         shapes = tuple(map(node.sample_shape, results))
         # An empty result has no place in memory. Only Concat may read it, and leaves it out.
         outputs = tuple(
@@ -76,6 +69,43 @@ class Layers:
                 )
             )
         return [_activation(node, reading, *pair) for pair in zip(names, results, strict=False)]
+
+    def _as_exported(
+        self, node: Node, operation: ops.Operation, operands: _Operands
+    ) -> tuple[ops.Operation, _Operands]:
+        """With what the exporter's notes add to the node."""
+        exporter = self._parameters.exporter
+        if isinstance(operation, ops.Gather):
+            row = exporter.padding_row(node.proto)
+            rows = node.input(0).shape[operation.axis]
+            operation = replace(operation, padding_row=None if row is None else row % rows)
+            self._limit(node, 1, rows)
+        elif exporter.detaches(node.proto):
+            operation = ops.Map("Detach")
+        elif isinstance(operation, ops.BatchNorm):
+            operation = replace(operation, held=exporter.holds_statistics(node.proto))
+        elif isinstance(operation, ops.Lstm) and node.has(_LENGTHS):
+            self._limit(node, _LENGTHS, node.input(0).shape[operation.batch_first] + 1)
+        elif isinstance(operation, ops.Map) and exporter.call(node.proto)[0].startswith("clamp"):
+            # Unlike ReLU6, it passes the gradient at a bound. On a tie, the second operand has it.
+            if operation.function == "Clip":
+                operation = replace(operation, function="Clamp")
+            elif operation.function in ("Max", "Min"):
+                operands = operands[::-1]
+        return operation, operands
+
+    def _following_masks(self, node: Node, operation: ops.Operation) -> ops.Operation:
+        """Tells a Softmax whether minus infinity can reach it."""
+        if not isinstance(operation, (*_PASS_INFINITY, ops.Softmax)) or not any(
+            x.name in self._masked or (isinstance(x, Known) and np.isneginf(compact(x.array)).any())
+            for x in node.inputs
+            if x
+        ):
+            return operation
+        if isinstance(operation, ops.Softmax):
+            return replace(operation, masked=not operation.log)
+        self._masked.update(node.proto.output)
+        return operation
 
     def _checked(self, node: Node, result: Result) -> Result:
         if result.batch and node.samples == 1 and result.shape[result.batch.axis] != 1:

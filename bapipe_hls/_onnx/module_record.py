@@ -6,6 +6,7 @@ import onnx
 from pydantic import BaseModel, ValidationError
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._graph.graph import Argument
 
 _KEY = "bapipe_hls.module"
 
@@ -14,6 +15,7 @@ class ModuleRecord(BaseModel):
     version: Literal[1] = 1
     state: dict[str, str]  # for each key of the module's state_dict, its initializer
     frozen: list[str]  # the initializers that get no gradient
+    arguments: list[Argument] = []
     warnings: list[str] = []
 
 

@@ -63,6 +63,25 @@ def _sign(u: _Unit, x: X) -> View:
     return u.fma(u.if_greater(x, 0.0, 1.0), 1.0, u.if_greater(0.0, x, -1.0))
 
 
+def _floor(u: _Unit, x: X) -> View:
+    whole = u.apply(Op.TRUNCATE, x)
+    return u.fma(u.if_greater(whole, x, -1.0), 1.0, whole)
+
+
+def _ceil(u: _Unit, x: X) -> View:
+    whole = u.apply(Op.TRUNCATE, x)
+    return u.fma(u.if_greater(x, whole, 1.0), 1.0, whole)
+
+
+def _round(u: _Unit, x: X) -> View:
+    """A half goes to the even number."""
+    whole, sign = u.apply(Op.TRUNCATE, x), _sign(u, x)
+    rest = u.fma(u.fma(whole, -1.0, x), sign)
+    odd = u.fma(u.apply(Op.TRUNCATE, u.fma(whole, 0.5)), -2.0, whole)  # with the sign of x
+    step = u.fma(u.if_equal(rest, 0.5, odd), 1.0, u.if_greater(rest, 0.5, sign))
+    return u.fma(step, 1.0, whole)
+
+
 def _div(u: _Unit, a: X, b: X) -> View:
     """The divider takes one value a cycle, so a divisor that is broadcast is inverted first."""
     if isinstance(b, float) and abs(b) > _TINY:
@@ -160,6 +179,8 @@ _FORMULAS: dict[str, Any] = {
     "Abs": _abs,
     "Add": lambda u, *terms: reduce(lambda a, b: u.fma(a, 1.0, b), terms),
     "And": lambda u, a, b: u.fma(a, b),
+    "Ceil": _ceil,
+    "Clamp": lambda u, x, low, high: u.minimum(high, u.maximum(low, x)),
     "Clip": lambda u, x, low, high: u.minimum(u.maximum(x, low), high),
     "Detach": lambda u, x: u.detached(x),
     "Div": _div,
@@ -167,6 +188,7 @@ _FORMULAS: dict[str, Any] = {
     "Equal": lambda u, a, b: u.if_equal(a, b, 1.0),
     "Erf": _erf,
     "Exp": lambda u, x: u.apply(Op.EXP, x),
+    "Floor": _floor,
     "Gelu": _gelu,
     "GeluByTanh": _gelu_by_tanh,
     "Greater": lambda u, a, b: u.if_greater(a, b, 1.0),
@@ -191,8 +213,10 @@ _FORMULAS: dict[str, Any] = {
     "Reciprocal": lambda u, x: u.divide(1.0, x),
     "Relu": lambda u, x: u.maximum(x, 0.0),
     "Remainder": _remainder,
+    "Round": _round,
     "Selu": _selu,
     "Sigmoid": lambda u, x: u.apply(Op.LOGISTIC, x),
+    "Sign": _sign,
     "Softplus": _softplus,
     "Sqrt": lambda u, x: u.apply(Op.SQRT, x),
     "Sub": lambda u, a, b: u.fma(b, -1.0, a),

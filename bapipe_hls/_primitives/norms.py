@@ -7,7 +7,7 @@ from dataclasses import replace
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand
-from bapipe_hls._graph.weights import Weight, resized
+from bapipe_hls._graph.weights import MASKED, Weight, resized
 from bapipe_hls._primitives.builder import Builder
 from bapipe_hls._primitives.ir import Op
 from bapipe_hls._primitives.rules import decomposes
@@ -131,24 +131,28 @@ def layer_norm(build: Builder, layer: Layer, operation: ops.LayerNorm) -> list[V
     return [build.fma("scale and shift", result, *affine), mean, inverse]
 
 
-def _softmax_parts(build: Builder, x: View, axes: Sequence[int]) -> tuple[View, View, View]:
-    shifted = build.fma("shift", build.detached(build.maximum("maximum", axes, x)), -1.0, x)
+def _softmax_parts(build: Builder, x: View, axes: Sequence[int]) -> tuple[View, View, View, View]:
+    largest = build.detached(build.maximum("maximum", axes, x))
+    shifted = build.fma("shift", largest, -1.0, x)
     powers = build.map("exp", Op.EXP, shifted)
-    return shifted, powers, build.reduce("sum", axes, Op.MULTIPLY_ADD, powers, 1.0)
+    return largest, shifted, powers, build.reduce("sum", axes, Op.MULTIPLY_ADD, powers, 1.0)
 
 
 def log_probabilities(build: Builder, x: View, axes: Sequence[int]) -> View:
     """Exact to float32's rounding of 1, which is all that a loss needs."""
-    shifted, _, total = _softmax_parts(build, x, axes)
+    _, shifted, _, total = _softmax_parts(build, x, axes)
     return build.fma("log softmax", build.map("log", Op.LOG, total), -1.0, shifted)
 
 
 @decomposes(ops.Softmax)
 def softmax(build: Builder, layer: Layer, operation: ops.Softmax) -> View:
     axes = operation.axes
-    shifted, powers, total = _softmax_parts(build, build.tensor(layer.inputs[0]), axes)
+    largest, shifted, powers, total = _softmax_parts(build, build.tensor(layer.inputs[0]), axes)
     if not operation.log:
-        return build.fma("softmax", powers, build.map("reciprocal", Op.DIVIDE, 1.0, total))
+        one = (
+            build.map("unmasked", Op.IF_GREATER, largest, MASKED, 1.0) if operation.masked else 1.0
+        )
+        return build.fma("softmax", powers, build.map("reciprocal", Op.DIVIDE, one, total))
     # A nearly certain class's logarithm is what the total lost when its 1 was added.
     ones = build.reduce("largest", axes, Op.IF_EQUAL, shifted, 0.0, 1.0)
     rest = build.reduce("others", axes, Op.IF_GREATER, 0.0, shifted, powers)

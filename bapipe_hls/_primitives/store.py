@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.weights import HUGE, Floats, Role, Weight
+from bapipe_hls._graph.weights import Floats, Role, Weight, bounded
 from bapipe_hls._primitives.tier import Tier
 from bapipe_hls._primitives.views import Buffer, Home, View, lane_view
 
@@ -39,7 +39,7 @@ class Store:
         """Its value, if it is one number that no user can change."""
         parameter = self._graph.parameters[weight.parts[0].name]
         if math.prod(weight.shape) == parameter.value.size == 1 and parameter.role is Role.CONSTANT:
-            return float(np.clip(parameter.value.item(), -HUGE, HUGE))
+            return float(bounded(parameter.value).item())
         return None
 
     def parameter(self, weight: Weight, lane: int, tiled: bool = False, owner: str = "") -> View:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.weights import MASKED
 from bapipe_hls._torch.call import Call, Mode, ranked, shaped
 
 
@@ -70,6 +71,8 @@ def softmax(call: Call, mode: Mode, operation: ops.Softmax, x: Tensor) -> Tensor
     axis = operation.axes[0]
     rows = x.flatten(axis) if len(operation.axes) > 1 else x
     axis = -1 if len(operation.axes) > 1 else axis
+    if operation.masked:
+        return (rows.softmax(axis) * (rows.amax(axis, keepdim=True) > MASKED)).reshape(x.shape)
     if not operation.log:
         return rows.softmax(axis).reshape(x.shape)
     exact = rows.log_softmax(axis) if mode.training else rows.double().log_softmax(axis).float()

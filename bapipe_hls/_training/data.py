@@ -1,6 +1,7 @@
 """Checks users' arrays against the model."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from bapipe_hls._graph.weights import Floats, Shape
 from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
 from bapipe_hls._text import listed
 from bapipe_host.packing import Array
+
+_ABSENT = object()
 
 
 def checked_inputs(graph: Graph, x: Any) -> dict[str, Floats]:
@@ -33,6 +36,8 @@ def checked_inputs(graph: Graph, x: Any) -> dict[str, Floats]:
 
 
 def _by_name(graph: Graph, x: Any) -> Mapping[str, Any]:
+    if named := _as_in_the_example(graph, x):
+        return named
     if isinstance(x, Mapping):
         return x
     if isinstance(x, tuple | list) and len(x) == len(graph.inputs):
@@ -44,6 +49,33 @@ def _by_name(graph: Graph, x: Any) -> Mapping[str, Any]:
             f"The model has the inputs {listed(graph.inputs)}. Pass a dict of them, or a tuple."
         )
     return {"x": x}
+
+
+def _as_in_the_example(graph: Graph, x: Any) -> dict[str, Any]:
+    """Empty unless `x` is laid out as the model's arguments are, with those that it never reads."""
+    named, changed, is_list = {}, [], isinstance(x, tuple | list)
+    if is_list and len(x) != len({a.path[0] for a in graph.arguments}):
+        return {}
+    for path, name, fixed in graph.arguments:
+        value = reduce(_part, path, x)
+        if name and name in graph.inputs:
+            rank = len(graph.inputs[name].data_shape)
+            if value is _ABSENT or (is_list and np.ndim(value) <= rank):  # a row of a batch
+                return {}
+            named[name] = value
+        elif fixed is not None and value is not _ABSENT and repr(value) != fixed:
+            changed.append(f"{path[-1]!r} is {value!r}, but the model was exported for {fixed}")
+    if changed:
+        raise InputError(f"The argument {changed[0]}. Give that value, or export the model again.")
+    return named
+
+
+def _part(container: Any, step: int | str) -> Any:
+    if isinstance(container, Mapping):
+        return container.get(step, _ABSENT)
+    if isinstance(container, tuple | list) and isinstance(step, int):
+        return container[step] if step < len(container) else _ABSENT
+    return getattr(container, str(step)) if step in getattr(container, "_fields", ()) else _ABSENT
 
 
 def checked_batch(graph: Graph, loss: str, x: Any, y: Any) -> Batch:

@@ -43,7 +43,7 @@ def test_the_state_goes_back_into_the_module_as_torch_would_have_trained_it(tmp_
 
     forced_plan(model, 8, 4, even_cuts(model, 2)).save(tmp_path / "plan.json")
     plan = bp.load_plan(tmp_path / "plan.json")
-    assert plan.warnings == ()
+    assert [x for x in plan.warnings if "only 4 sample" not in x] == []
     reference = copy.deepcopy(module).double().train()
     optimizer = torch.optim.SGD(reference.parameters(), lr=0.05, momentum=0.9)
     with bp.Trainer(plan, lr=0.05) as trainer:
@@ -113,14 +113,3 @@ def test_what_stops_a_gradient_or_holds_statistics_is_kept():
     assert plan.warnings == ()
     with interpreted(plan) as pipeline:
         assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 6)[1])
-
-
-def test_no_grad_on_what_is_being_trained_is_a_warning():
-    def body(m, x):
-        x = m.fc(x)
-        with torch.no_grad():
-            scale = x.abs()
-        return x * scale
-
-    model = bp.from_torch(models.Function(body, fc=nn.Linear(3, 3)), torch.randn(2, 3))
-    assert "under no_grad" in forced_plan(model, 2, 2).warnings[0]

@@ -40,6 +40,7 @@ _FEATURE_AXES = {"Conv": 1, "Gemm": -1, "MatMul": -1}
 @reads(Family.ACTIVATIONS, "Erf", "HardSwish", "PRelu", "Relu", "Sigmoid", "Softplus", "Tanh")
 @reads(Family.ACTIVATIONS, "Elu", "HardSigmoid", "LeakyRelu", "Selu")
 @reads(Family.ARITHMETIC, "Abs", "Exp", "Log", "Neg", "Reciprocal", "Sqrt")
+@reads(Family.ARITHMETIC, "Ceil", "Floor", "Round", "Sign")
 @reads(Family.ARITHMETIC, "Add", "Max", "Min", "Mul", "Sub")
 @reads(Family.CONDITIONS, "Where", *PREDICATES)
 def plain(node: Node) -> Reading:

@@ -1,0 +1,82 @@
+"""The user's module and its example, and how to run them without leaving a trace."""
+
+import copy
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+
+
+@dataclass(frozen=True)
+class Example:
+    """The arguments of one call, flattened in the order in which the exporter takes them."""
+
+    leaves: Sequence[Any]
+    spec: TreeSpec
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        if isinstance(given, dict):
+            leaves, spec = tree_flatten(((), dict(given)))
+        else:
+            leaves, spec = tree_flatten(
+                (tuple(given) if isinstance(given, tuple | list) else (given,), {})
+            )
+        return cls([torch.tensor(x) if isinstance(x, np.ndarray) else x for x in leaves], spec)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies, since a module may write to its input, and the exporter takes one tensor that is
+        given twice for one input."""
+        copies = [x.detach().clone() if isinstance(x, Tensor) else x for x in self.leaves]
+        positional, keywords = tree_unflatten(copies, self.spec)
+        return positional, keywords
+
+    def run(self, module: nn.Module) -> list[Any]:
+        positional, keywords = self.arguments()
+        return [x for x in tree_leaves(module(*positional, **keywords)) if x is not None]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+@contextmanager
+def borrowed(module: nn.Module) -> Iterator[None]:
+    """Inside, the module is in the mode in which it trains. Whatever is then done to its tensors,
+    gradients and attributes, and to the random generators, is undone.
+
+    A deep copy would not do: it loses tensors' hooks, and its closures still reach the original.
+    """
+    attributes = {part: dict(vars(part)) for part in module.modules()}
+    values = [value for own in attributes.values() for value in own.values()]
+    containers = [(x, copy.copy(x)) for x in values if isinstance(x, dict | list | set)]
+    plain = (x for x in values if isinstance(x, Tensor) and x.is_leaf)
+    tensors = {x: x.data for x in (*module.parameters(), *module.buffers(), *plain) if x.is_leaf}
+    gradients = {x: x.grad for x in tensors}
+    generators = random.getstate(), np.random.get_state()  # noqa: NPY002
+    devices = {x.device.index for x in tensors if x.is_cuda}
+    try:
+        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+            for tensor, data in tensors.items():
+                tensor.grad, tensor.data = None, data.clone()
+            if not any(part.training for part in attributes):
+                module.train()
+            yield
+    finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])  # noqa: NPY002
+        for tensor, data in tensors.items():
+            tensor.grad, tensor.data = None, data
+            tensor.grad = gradients[tensor]
+        for container, content in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for part, own in attributes.items():
+            vars(part).clear()
+            vars(part).update(own)
