@@ -1,5 +1,6 @@
 """Phrases that many messages share."""
 
+import signal
 from collections.abc import Iterable
 
 _MOST_LISTED = 8
@@ -10,6 +11,16 @@ def listed(names: Iterable[object]) -> str:
     items = [repr(name) for name in names]
     rest = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
     return ", ".join(items[:_MOST_LISTED]) + rest or "none"
+
+
+def ending(status: int) -> str:
+    """What became of a process. As in `subprocess`, a negative status is a signal."""
+    if status >= 0:
+        return f"ended with status {status}"
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL, which Linux sends when memory runs out"
+    name = next((x.name for x in signal.Signals if x == -status), f"signal {-status}")
+    return f"was ended by {name} ({signal.strsignal(-status)})"
 
 
 def milliseconds(seconds: float) -> str:

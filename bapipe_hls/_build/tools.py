@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bapipe_hls._build.steps import Step
 from bapipe_hls._errors import InputError, RunError
+from bapipe_hls._text import ending
 
 _QUOTED_LINES = 8
 # What a later run must not mistake for its own.
@@ -62,7 +63,7 @@ def run_step(folder: Path, step: Step, log: Path) -> None:
     except OSError as error:
         raise RunError(f"Cannot run {step}: {error}.") from None
     if status:
-        raise failure(step, f"ended with status {status}", log)
+        raise failure(step, ending(status), log)
     if absent := [str(path) for path in products if not path.is_file()]:
         raise failure(step, f"did not make {', '.join(absent)}", log)
 

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from bapipe_hls._project.agent import agent_source
+from bapipe_hls._text import ending
 from bapipe_host.board import SLICE_SECONDS, slices
 from bapipe_host.frames import FRAME_MAGIC, Frame, FrameError, Kind, read_frame
 from bapipe_host.stage import DeviceError, LinkClosedError
@@ -18,6 +19,7 @@ from bapipe_host.stage import DeviceError, LinkClosedError
 # PYNQ's images set up their Python and XRT for login shells, and only root may load a bitstream.
 _BOARD_PYTHON = """sudo -n bash -lc 'exec python3 "$@"' python3"""
 _SSH_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ClearAllForwardings=yes")
+_BY_SIGNAL = 128  # a shell's status for a command that a signal ended is this plus its number
 _SSH_FAILED = 255
 _LONGEST_GREETING = 2**16  # that a login script may print
 _LAST_WORDS = 1000
@@ -140,10 +142,14 @@ class Connection:
                 f"was killed. Check that `ssh {self._address} true` works with no question or "
                 f"password.{said}"
             )
+        status = self._process.returncode
+        if status is None:
+            return DeviceError(f"The agent {self._where} has closed its connection.{said}")
+        if status - _BY_SIGNAL in signal.valid_signals():
+            status = _BY_SIGNAL - status
+        advice = " Check its `command` (by default it needs sudo without a password)."
         return DeviceError(
-            f"The agent {self._where} ended, with status {self._process.returncode}. Check its "
-            "`command` (by default it needs sudo without a password), and `dmesg` on the board "
-            f"for a lack of memory.{said}"
+            f"The agent {self._where} {ending(status)}.{advice * (status >= 0)}{said}"
         )
 
     def hang_up(self) -> None:

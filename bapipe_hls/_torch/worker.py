@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -16,8 +17,9 @@ from torch import distributed
 
 from bapipe_hls._pipeline.peers import Rank
 from bapipe_hls._torch.watch import BEAT_SECONDS
-from bapipe_hls._torch.workers import beats_in
+from bapipe_hls._torch.workers import beats_in, statuses_in
 from bapipe_hls._torch.world import World
+from bapipe_host.packing import Array
 
 # Each rank would otherwise import these for itself. Autograd wants the last at its first use.
 _NEEDED_LATER = (f"{__package__}.backend", "torch.fx.experimental.symbolic_shapes")
@@ -46,6 +48,14 @@ def _serve(folder: Path, rank: Rank, connection: Connection) -> None:
             connection.send((None, f"{type(error).__name__}: {error}"))
 
 
+def _record_end(process: int, connection: Connection, record: Array) -> None:
+    """It leaves the process unreaped, so that its id is not given to another."""
+    with connection, suppress(ChildProcessError):
+        end = os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)
+        assert end
+        record[:] = True, end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
+
 def main(folder: Path, descriptors: list[int]) -> None:
     connections: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
     ranks = []
@@ -54,14 +64,15 @@ def main(folder: Path, descriptors: list[int]) -> None:
     for number, own in enumerate(connections):
         if not (process := os.fork()):
             try:
-                for other in connections[number + 1 :]:
+                for other in connections[:number] + connections[number + 1 :]:
                     other.close()
                 _serve(folder, Rank(number, len(connections), number), own)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
         ranks.append(process)
-        own.close()
+    for process, own, record in zip(ranks, connections, statuses_in(folder), strict=True):
+        threading.Thread(target=_record_end, args=(process, own, record), daemon=True).start()
     sys.stdin.buffer.read(1)  # a byte, or the end of the process that started this one
     for process in ranks:
         os.kill(process, signal.SIGKILL)

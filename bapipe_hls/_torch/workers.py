@@ -23,6 +23,7 @@ import numpy as np
 
 from bapipe_hls._errors import RunError
 from bapipe_hls._pipeline.worker import Worker
+from bapipe_hls._text import ending
 from bapipe_hls._torch.watch import patience_seconds, silence, silent_ranks
 from bapipe_hls._torch.world import T, Task
 from bapipe_host.packing import Array
@@ -34,6 +35,11 @@ _STOP_SECONDS = 10
 def beats_in(folder: Path) -> Array:
     """A counter for each rank, in memory that all share."""
     return np.memmap(folder / "beats", np.uint64, "r+")
+
+
+def statuses_in(folder: Path) -> Array:
+    """For each rank: whether it has ended, and its status. They are set before its pipe closes."""
+    return np.memmap(folder / "statuses", np.int64, "r+").reshape(-1, 2)
 
 
 def _environment(total: int) -> dict[str, str]:
@@ -53,15 +59,12 @@ def _stop(process: "subprocess.Popen[bytes]", folder: Path, owner: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _exchange(connection: Connection, task: Task[Any], name: str) -> Any:
+def _exchange(connection: Connection, task: Task[Any], name: str, end: Callable[[], str]) -> Any:
     try:
         connection.send(task)
         result, error = connection.recv()
     except (EOFError, OSError):
-        raise ProcessLookupError(
-            f"The process of {name} has ended. If it printed nothing, it was killed, which Linux "
-            "does when memory runs out."
-        ) from None
+        raise ProcessLookupError(f"The process of {name} {end()}.") from None
     if error:
         raise RunError(f"The run failed in {name}: {error}")
     return result
@@ -74,10 +77,11 @@ class Workers:
         self.total, self._patience, self._started = total, patience_seconds(), False
         folder = Path(tempfile.mkdtemp(prefix="bapipe-ranks-"))
         (folder / "beats").write_bytes(bytes(8 * total))
-        self._beats = beats_in(folder)
+        (folder / "statuses").write_bytes(bytes(16 * total))
+        self._beats, self._statuses = beats_in(folder), statuses_in(folder)
         self._connections, theirs = zip(*(Pipe() for _ in range(total)), strict=True)
         descriptors = [connection.fileno() for connection in theirs]
-        process = subprocess.Popen(
+        self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker", folder, *map(str, descriptors)],
             stdin=subprocess.PIPE,
             stdout=2,  # what libraries print must not spoil --json
@@ -85,7 +89,7 @@ class Workers:
             pass_fds=descriptors,
             start_new_session=True,
         )
-        self._stop = weakref.finalize(self, _stop, process, folder, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self._process, folder, os.getpid())
         self._lanes = [Worker(f"rank_{rank}") for rank in range(total)]
         self._failure = "The ranks have been closed."
         for connection in theirs:
@@ -95,7 +99,7 @@ class Workers:
         if not self._stop.alive:
             raise RunError(self._failure)
         calls = [
-            partial(_exchange, connection, task_for(rank), names[rank])
+            partial(_exchange, connection, task_for(rank), names[rank], partial(self._end, rank))
             for rank, connection in enumerate(self._connections)
         ]
         futures = [lane.submit(call) for lane, call in zip(self._lanes, calls, strict=True)]
@@ -110,6 +114,13 @@ class Workers:
             raise RunError(failure)
         self._started = True
         return [future.result() for future in futures]
+
+    def _end(self, rank: int) -> str:
+        """A rank with no status of its own has gone with the process that forks the ranks."""
+        has_ended, status = self._statuses[rank].tolist()
+        with suppress(subprocess.TimeoutExpired):
+            return ending(status if has_ended else self._process.wait(_STOP_SECONDS))
+        return "cannot be reached"
 
     def close(self, freeing: Task[None] | None = None) -> None:
         self._stop()

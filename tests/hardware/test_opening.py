@@ -80,7 +80,7 @@ def test_a_damaged_bitstream(planned, suffix, damage, cause, tmp_path):
         ({"addresses": ["1", None]}, "xrt", {}, "Each card of a host needs its own"),
         ({"addresses": ["lab", None]}, "xrt", {}, "has the address 'lab'"),
         ({"cluster": "2xzcu104"}, "pynq", {"build": None}, "have no address"),
-        (ZYNQ, "pynq", {}, "Stage 0 on zcu104 #0: The agent on this machine ended, with status 1"),
+        (ZYNQ, "pynq", {}, "Stage 0 on zcu104 #0: The agent on this machine ended with status 1"),
     ],
 )
 def test_a_run_that_is_set_up_wrongly(planned, built, backend, options, cause, tmp_path):

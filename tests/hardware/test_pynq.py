@@ -135,7 +135,7 @@ def test_a_dead_agent(under_way, boards):
     os.kill(
         int((boards / "rig/emulated_board_1.tmp/bapipe-agent.lock").read_text()), signal.SIGKILL
     )
-    said = "Error: Stage 1 on zcu104 #1: .*(agent there was killed|status 137). Check"
+    said = "Error: Stage 1 on zcu104 #1: .*(agent there was killed. Check|was killed by SIGKILL)"
     assert re.search(said, run.end(1, FAULT_SECONDS))
 
 
@@ -212,7 +212,7 @@ class TestOpening:
             refused(".*`ssh far true`.*Connection refused", far_port=unused.getsockname()[1])
 
     def test_a_command_that_is_not_there(self, refused):
-        refused("The agent on near ended, with status 127.*no-python.* not found", "no-python")
+        refused("The agent on near ended with status 127.*no-python.* not found", "no-python")
 
     def test_a_python_without_pynq(self, refused):
         refused("Python on the board cannot import pynq.* give a `command`")

@@ -98,10 +98,14 @@ def test_a_plan_for_gpus_runs_on_the_cpu_with_a_warning(mlp_file):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (signal.SIGKILL, r"The process of stage 1 \('relu'\) on cpu #1 has ended"),
+        (
+            signal.SIGKILL,
+            r"The process of stage 1 \('relu'\) on cpu #1 was killed by SIGKILL.* memory",
+        ),
+        (signal.SIGSEGV, r"stage 1 .* was ended by SIGSEGV \(Segmentation fault\)\.$"),
         (signal.SIGSTOP, r"Nothing has been heard from stage 1 \('relu'\) on cpu #1 for 4 s"),
     ],
-    ids=["dead", "stopped"],
+    ids=["killed", "crashed", "stopped"],
 )
 @pytest.mark.usefixtures("shared_ranks")
 def test_one_ranks_fault_ends_them_all(fault, message, mlp_file):
