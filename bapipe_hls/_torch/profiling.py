@@ -33,15 +33,22 @@ _COPIES = 4  # of a trained weight, at the most: itself, its gradient and Adam's
 _MEMORY_SHARE = 0.25  # for the layers that are measured together; the estimate leaves scratch out
 
 
-def _own_device(world: World) -> Device:
-    """A GPU that has no file here gets one's figures, of which only its memory is ever read."""
+def _own_gpu(world: World) -> tuple[str, int] | None:
+    """Its name and its bytes of memory."""
     if not world.gpus()[0]:
-        return known_devices()["cpu"]
+        return None
     gpu = torch.cuda.get_device_properties(world.rank.on_host % world.gpus()[0])
-    words = re.findall(r"[a-z0-9]+", gpu.name.lower())
+    return gpu.name, gpu.total_memory
+
+
+def _device_of(gpu: tuple[str, int] | None) -> Device:
+    """A GPU that has no file here gets one's figures, of which only its memory is ever read."""
+    if gpu is None:
+        return known_devices()["cpu"]
+    words = re.findall(r"[a-z0-9]+", gpu[0].lower())
     known = (x for x in words if isinstance(known_devices().get(x), Processor))
     like = known_devices()["v100"]
-    memory = like.memory.model_copy(update={"bytes": gpu.total_memory})
+    memory = like.memory.model_copy(update={"bytes": gpu[1]})
     return like.model_copy(update={"name": next(known, "-".join(words)), "memory": memory})
 
 
@@ -74,7 +81,7 @@ def measure(
     prepare_profiler()
     with _ranks(total) as ranks:
         if cluster is None:
-            found = ranks.run(lambda _: _own_device, names, "name its device")
+            found = map(_device_of, ranks.run(lambda _: _own_gpu, names, "name its device"))
             cluster = Cluster(tuple(found), (None,) * (total - 1), (None,) * total)
         devices = [site.processor for site in cluster.sites]
         on_gpus = gpu_choices(ranks, names, [x.name != "cpu" for x in devices], insists=True)

@@ -5,7 +5,6 @@ so it can still raise an error when the task waits for a rank that will never an
 """
 
 import atexit
-import pickle
 import secrets
 import threading
 import time
@@ -25,6 +24,7 @@ from bapipe_hls._pipeline.peers import Rank, own_rank
 from bapipe_hls._pipeline.worker import Worker
 from bapipe_hls._torch.host_links import TorchrunPeers
 from bapipe_hls._torch.watch import BEAT_SECONDS, patience_seconds, silence, silent_ranks
+from bapipe_hls._torch.wire import decoded, encoded
 from bapipe_hls._torch.world import T, Task, World
 
 _JOIN_SECONDS = 600
@@ -139,7 +139,7 @@ class Torchrun:
                 f"Rank 0 wants to {said[0]}, but rank {other} to {said[other]}. Every rank must "
                 "make the same calls, `save` among them, with the same plan and the same batches."
             )
-        return list(map(pickle.loads, self._peers.exchange(pickle.dumps(task(self._world)))))
+        return list(map(decoded, self._peers.exchange(encoded(task(self._world)))))
 
     def close(self, freeing: Task[None] | None = None) -> None:
         """The next plan uses the same groups."""

@@ -68,7 +68,8 @@ class Ranks(Protocol):
     def run(self, task_for: Callable[[int], Task[T]], names: Sequence[str], what: str) -> list[T]:
         """Each rank's result of its task. A rank that fails is called by its name in `names`.
 
-        `what` describes the call. Ranks that each run the user's program must agree on it.
+        `what` describes the call. Ranks that each run the user's program must agree on it. A
+        result may cross the network, so it is made only of what `wire.py` can carry.
         """
 
     def close(self, freeing: Task[None] | None = None) -> None:

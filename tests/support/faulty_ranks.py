@@ -50,5 +50,10 @@ def blunders():
         report(lambda: trainer.step(x, y))
 
 
+def refuse_pickles(event, arguments):
+    assert event != "pickle.find_class", f"a rank has unpickled {arguments}"
+
+
 if __name__ == "__main__":
+    sys.addaudithook(refuse_pickles)
     {"dies_once": dies_once, "blunders": blunders}[sys.argv.pop(1)]()

@@ -19,6 +19,7 @@ from bapipe_hls._profiles.roofline import estimated
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._torch.backend import TorchBackend
+from bapipe_hls._torch.wire import decoded, encoded
 from bapipe_hls._torch.workers import Workers
 from bapipe_hls._torch.world import World
 from bapipe_hls._training.data import checked_batch
@@ -26,6 +27,11 @@ from bapipe_hls._training.data import checked_batch
 
 class KeptWorkers(Workers):
     """Starting ranks takes seconds, so these outlive a backend."""
+
+    def run(self, task_for, names, what):
+        """The product's results go through the form that they would have under torchrun."""
+        results = super().run(task_for, names, what)
+        return decoded(encoded(results)) if what else results
 
     def close(self, freeing=None):
         if freeing and self._stop.alive:
