@@ -4,15 +4,16 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from bapipe_hls._emulation.cache import cached_library
 from bapipe_hls._errors import InputError, RunError
-from bapipe_hls._project.sources import KernelSources, digest_of
+from bapipe_hls._project.sources import KernelSources
+from bapipe_hls._text import ending
 
 # No fused multiply-add and no fast-math: every machine must round as the hardware's operators do.
 _FLAGS = ("-std=c++14", "-ffp-contract=off", "-pthread", "-shared", "-fPIC", "-fvisibility=hidden")
@@ -20,9 +21,12 @@ _FAST_LEVELS = ("3", "2")
 # A checked kernel runs each action about once. With -Og it compiles in half the time and runs at a
 # quarter of the speed, which pays up to about this many cycles times the array's size.
 _BRIEF_WORK = 10**9
-# The first that is accepted. No flag here may tune the compiler's passes or its moves: with such
-# flags and AVX-512, g++ 12 stores aligned vectors to stack slots that it has not aligned.
-_TUNINGS = (("-march=native",), ())
+# No flag tunes the compiler's passes, and none allows AVX-512: when g++ 12 stores a row in vectors
+# of both 64 and 32 bytes, it may take a stack slot for aligned that is not. With one level for all
+# processors from AVX2 up, users also run the same instructions as the tests.
+_LEVEL = "-march=x86-64-v3"
+_LEVEL_FEATURES = ("AVX2", "BMI", "BMI2", "F16C", "FMA", "LZCNT", "MOVBE", "XSAVE")
+_OUTPUT = "kernel.so"
 _ADVICE = (
     "Emulation needs g++ or clang++: install one (on Debian or Ubuntu, `apt install g++`), "
     "or set CXX to its path."
@@ -31,7 +35,7 @@ _ADVICE = (
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
-    identity: bytes  # its predefined macros, which tell its version and this processor's features
+    identity: bytes  # predefined macros: its version, its libraries', and the instructions it uses
 
 
 def find_compiler() -> Compiler:
@@ -47,41 +51,38 @@ def find_compiler() -> Compiler:
         raise InputError(f"CXX names no usable compiler. {error}") from None
 
 
+def _macros(*command: str) -> bytes:
+    """Nothing, if it does not run or refuses a flag."""
+    try:
+        found = subprocess.run(
+            [*command, "-dM", "-E", "-x", "c++", "-"],
+            input=b"#include <vector>\n",
+            capture_output=True,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+    return b"\n".join(sorted(found.splitlines())) if b"__cplusplus" in found else b""
+
+
 @cache
 def _probe(command: tuple[str, ...]) -> Compiler:
-    for tuning in _TUNINGS:
-        try:
-            macros = subprocess.run(
-                [*command, *tuning, "-dM", "-E", "-x", "c++", "-"],
-                input=b"#include <vector>\n",
-                capture_output=True,
-                check=True,
-            ).stdout
-        except (OSError, subprocess.CalledProcessError):
-            continue
-        if b"__cplusplus" in macros:
-            return Compiler((*command, *tuning), b"".join(sorted(macros.splitlines())))
+    """A `-march` in the command stands."""
+    choices = [command]
+    if not any(word.startswith("-march=") for word in command):
+        native = _macros(*command, "-march=native")
+        if all(f"__{feature}__ ".encode() in native for feature in _LEVEL_FEATURES):
+            choices.insert(0, (*command, _LEVEL))
+    for choice in choices:
+        if macros := _macros(*choice):
+            return Compiler(choice, macros)
     raise InputError(f"{shlex.join(command)} does not run as a C++ compiler. {_ADVICE}")
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(os.environ.get("BAPIPE_CACHE") or Path(base, "bapipe-hls")).absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep compiled kernels in {folder}: {error.strerror}. "
-            "Set BAPIPE_CACHE to a folder that you can write to."
-        ) from None
-    return folder
-
-
 def build_all(kernels: Sequence[KernelSources], checked: bool) -> list[Path]:
-    compiler, folder = find_compiler(), cache_folder()
+    compiler = find_compiler()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda kernel: _build(kernel, checked, compiler, folder), kernels))
+        return list(pool.map(lambda kernel: _build(kernel, checked, compiler), kernels))
 
 
 def _fast_flags() -> tuple[str, ...]:
@@ -96,30 +97,32 @@ def _checked_flags(kernel: KernelSources) -> tuple[str, ...]:
     return "-Og" if work < _BRIEF_WORK else "-O2", "-DBAPIPE_CHECKED"
 
 
-def _build(kernel: KernelSources, checked: bool, compiler: Compiler, folder: Path) -> Path:
-    command = [
+def compile_command(kernel: KernelSources, checked: bool, compiler: Compiler) -> list[str]:
+    """To be run among the kernel's files."""
+    return [
         *compiler.command,
         *_FLAGS,
         *(_checked_flags(kernel) if checked else _fast_flags()),
         *(f'-DBAPIPE_RECEIVER_SOURCE="../{x}"' for x in [kernel.receiver_source] if x),
         f'-DBAPIPE_SOURCE="../{kernel.name}/{kernel.name}.cpp"',
         "emulation/library.cpp",
-        *("-o", "kernel.so"),
+        *("-o", _OUTPUT),
     ]
-    recipe = {"command": shlex.join(command).encode(), "compiler": compiler.identity}
-    library = folder / f"{digest_of(kernel.files | recipe)}.so"
-    if library.exists():
-        return library
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, content in kernel.files.items():
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).write_bytes(content)
+
+
+def _build(kernel: KernelSources, checked: bool, compiler: Compiler) -> Path:
+    command = compile_command(kernel, checked, compiler)
+
+    def build(folder: Path) -> Path:
         result = subprocess.run(
-            command, cwd=scratch, capture_output=True, text=True, errors="replace", check=False
+            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
         )
         if result.returncode:
             raise RunError(
-                f"{kernel.name} did not compile with {shlex.join(command)}:\n{result.stderr[:4000]}"
+                f"{kernel.name} did not compile: {shlex.join(command)} "
+                f"{ending(result.returncode)}.\n{result.stderr[:4000]}".rstrip()
             )
-        Path(scratch, "kernel.so").replace(library)
-    return library
+        return folder / _OUTPUT
+
+    recipe = {"command": shlex.join(command).encode(), "compiler": compiler.identity}
+    return cached_library(kernel.files, recipe, build)

@@ -31,7 +31,10 @@ def load_library(path: Path) -> ctypes.CDLL:
         try:
             library = ctypes.CDLL(shutil.copy(path, folder))
         except OSError as error:
-            raise RunError(f"Cannot load {path} ({error}). Delete it and retry.") from None
+            raise RunError(
+                f"Cannot load {path} ({error}). Set BAPIPE_CACHE to a folder that has room, on a "
+                "file system that allows programs to run."
+            ) from None
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     for name, (result, arguments) in _SIGNATURES.items():
         if function := getattr(library, name, None):
