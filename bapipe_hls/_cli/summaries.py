@@ -69,6 +69,8 @@ def show_verification(result: Verification, as_json: bool) -> None:
         f"{result.gradient_error:.1e} of the gradient's norm; the limit is {TOLERANCE:.0e}"
         + (", but see the note." if result.notes else ".")
     )
+    if result.ok:
+        say("The fast build, which trains, gives the same bits as the checked one.")
     for index, stage in enumerate(result.stages):
         for violation in stage.rule_violations:
             say(f"Violation in stage {index}: {violation}.")

@@ -27,5 +27,11 @@ def errors(found: Tensors, expected: Tensors) -> dict[str, float]:
     return result
 
 
+def same_bits(found: Array, expected: Array) -> bool:
+    """Any NaN equals any other, since its sign and payload follow the order of the operands."""
+    ours, theirs = (np.where(np.isnan(x), np.nan, x).tobytes() for x in (found, expected))
+    return ours == theirs
+
+
 def _norm(values: Array) -> float:
     return float(np.linalg.norm(values.astype(float).ravel()))

@@ -1,10 +1,9 @@
-"""Runs a step on the checked emulation and on the reference, with seeded weights and data."""
+"""Runs a step on both builds of the emulation and on the reference, on seeded values."""
 
 import math
+import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,23 +14,21 @@ from bapipe_hls._engine.kernel import Kernel
 from bapipe_hls._engine.routines import EACH_STEP, PASSES
 from bapipe_hls._errors import InputError
 from bapipe_hls._pipeline.backend import Tensors
-from bapipe_hls._pipeline.pipeline import Pipeline
 from bapipe_hls._planner.design import Design
-from bapipe_hls._primitives.optimizers import step_scalars
 from bapipe_hls._primitives.views import Buffer
 from bapipe_hls._project.manifest import manifest_of
 from bapipe_hls._project.sources import KernelSources, kernel_sources
-from bapipe_hls._project.trial import Trial, trial_for
+from bapipe_hls._project.trial import trial_for
 from bapipe_hls._recipe import check_count
 from bapipe_hls._reference.device import Observations, reference_devices
 from bapipe_hls._verify.comparison import TOLERANCE, errors
+from bapipe_hls._verify.exercise import SEED, Exercise, Outcome
+from bapipe_hls._verify.fast_build import fast_build_faults
 from bapipe_hls._verify.observer import Observer, deciding_buffers
 from bapipe_hls._verify.synthesis import check_sources
-from bapipe_host.manifest import Manifest, StageManifest
+from bapipe_host.manifest import StageManifest
 from bapipe_host.packing import Array
-from bapipe_host.stage import Device
 
-_SEED = 12544
 # Two float32 runs differ from float64 by errors of one size, but not by the same errors.
 _ROUNDING_SPREAD = 4
 
@@ -55,11 +52,6 @@ class Verification:
     notes: list[str]
 
 
-class _Outcome(NamedTuple):
-    results: dict[str, Tensors]
-    non_finite_stages: list[int]
-
-
 def verify(
     design: Design, micro_batches: int | None = None, kernels: Sequence[KernelSources] = ()
 ) -> Verification:
@@ -69,7 +61,7 @@ def verify(
         raise InputError(f"The plan has only {design.micro_batches} micro-batches, not {count}.")
     kernels = kernels or kernel_sources(design)
     manifest = manifest_of(design, kernels)
-    trial = trial_for(design, manifest, count * design.network.samples, _SEED)
+    trial = trial_for(design, manifest, count * design.network.samples, SEED)
     if not trial.finite:
         raise InputError(
             "The model itself gives infinity or NaN on random data, even with its own weights, so "
@@ -81,55 +73,31 @@ def verify(
     for device, kernel, stage in zip(devices, design.kernels, manifest.stages, strict=True):
         device.on_retire = Observer(device, kernel.program, stage.actions, wanted, records)
 
+    exercise, start = Exercise(manifest, trial.values, trial.batch), time.monotonic()
     try:
-        found = _exercise(design, manifest, devices, trial, None)
+        found = exercise.on(devices)
     except StreamError as error:
         stages = list(map(_check_stage, devices, manifest.stages, design.kernels, kernels))
         return Verification(False, math.inf, count, stages, [str(error)], [])
-    gradient_error, faults, notes = _compare(
-        design, manifest, trial, found, dict(enumerate(records))
-    )
+    seconds = time.monotonic() - start
+    gradient_error, faults, notes = _compare(design, exercise, found, dict(enumerate(records)))
     faults += [f"stage {index} met infinity or NaN" for index in found.non_finite_stages]
     stages = list(map(_check_stage, devices, manifest.stages, design.kernels, kernels))
     faults += [
         fault for pair in zip(devices, manifest.stages, strict=True) for fault in _mistimed(*pair)
     ]
-    ok = not faults and not any(stage.rule_violations for stage in stages)
-    return Verification(ok, gradient_error, count, stages, faults, notes)
-
-
-def _exercise(
-    design: Design,
-    manifest: Manifest,
-    devices: Sequence[Device],
-    trial: Trial,
-    lead: _Outcome | None,
-) -> _Outcome:
-    """One step, then a prediction. Each part starts from the `lead`'s result of the part before,
-    so that Adam and the quantiser do not magnify its rounding."""
-    network, (before, batch, _) = design.network, trial
-    with closing(Pipeline(manifest, devices)) as pipeline:
-        pipeline.load(before)
-        report = pipeline.accumulate(batch, _SEED)
-        results: dict[str, Tensors] = {"gradient": pipeline.gradients()}
-        given = lead.results if lead else results
-        pipeline.set_gradients(given["gradient"])
-        pipeline.update(step_scalars(network.recipe.optimizer, 0.01, 0.01, step=1))
-        results["updated value"] = pipeline.values()
-        if lead:
-            pipeline.load(given["updated value"])
-        prediction = pipeline.predict(batch[: network.samples].inputs)
-    results["value"] = {"the loss": np.array([report.loss])}
-    results["prediction"] = {"the output": prediction}
-    return _Outcome(results, report.non_finite_stages)
+    broken = any(stage.rule_violations for stage in stages)
+    if not faults and not broken:  # or else the fast build's behaviour may be undefined
+        faults = fast_build_faults(exercise, build_all(kernels, checked=False), found, seconds)
+    return Verification(not faults and not broken, gradient_error, count, stages, faults, notes)
 
 
 def _compare(
-    design: Design, manifest: Manifest, trial: Trial, found: _Outcome, observations: Observations
+    design: Design, exercise: Exercise, found: Outcome, observations: Observations
 ) -> tuple[float, list[str], list[str]]:
     def reference(exact: bool) -> dict[str, Tensors]:
-        devices = reference_devices(design.programs, manifest, exact, observations)
-        return _exercise(design, manifest, devices, trial, found).results
+        devices = reference_devices(design.programs, exercise.manifest, exact, observations)
+        return exercise.on(devices, found).results
 
     expected = reference(exact=True)
     measured = {kind: errors(found.results[kind], expected[kind]) for kind in expected}

@@ -123,6 +123,26 @@ def test_wrong_arithmetic(file, pattern, replacement, precision, tmp_path):
     assert any(fault.startswith("the gradient of") for fault in result.faults)
 
 
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("__builtin_trap();", "the fast build was ended by SIG(ILL|TRAP)"),
+        (
+            "result[0] = float_of(bits_of(result[0]) ^ 1);",
+            "the fast build differs .* gradient of 'w1'",
+        ),
+    ],
+    ids=["a crash", "the last bit"],
+)
+def test_a_fault_of_the_fast_build_alone(code, fault, tmp_path):
+    fast = "!defined(BAPIPE_CHECKED) && !defined(__SYNTHESIS__)"
+    planted = rf"#if {fast}\nif (in_place) {code}\n#endif\n\g<0>"
+    store = r"      if \(in_place\) \{\n +write_values"
+    result = verified_with(tmp_path, "engine/array.hpp", store, planted)
+    assert re.match(f"{fault}.* set CXX", result.faults[0])
+    assert result.gradient_error < 1e-4
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bfp16"])
 def test_ill_conditioned_batchnorm_raises_no_false_alarm(precision, tmp_path):
     def build():
