@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bapipe_hls._graph import operations as ops
-from bapipe_hls._graph.operations import Window
+from bapipe_hls._graph.operations import Window, WindowAxis
 from bapipe_hls._primitives.windows import average_shares
 from bapipe_hls._torch.call import Call, Mode
 
@@ -39,6 +39,11 @@ def _padded(
     return functional.pad(images, widths, value=fill), [0] * len(window)
 
 
+def _may_miss(axis: WindowAxis, padding: int, length: int) -> bool:
+    """Whether a window may lie beside the image, or straddle it."""
+    return padding > (axis.size - 1) * axis.dilation or (padding > 0 and axis.dilation > length)
+
+
 def _convolve(
     images: Tensor,
     filters: Tensor,
@@ -47,14 +52,17 @@ def _convolve(
     padding: list[int],
     groups: int,
 ) -> Tensor:
-    """A CPU is never given a window of one place with a stride. With AVX2 and the channels last,
-    oneDNN's gradient of those filters can write outside its buffer, and corrupt the heap."""
+    """A CPU is spared two kinds of convolution that oneDNN fails on when the channels are last, as
+    any input's may be. It writes outside its workspace for a strided window of one place, and calls
+    a null kernel for a window that has nothing but padding."""
     sizes, strides, dilations = _columns(window)
-    if images.device.type == "cpu" and max(sizes) == 1 and max(strides) > 1:
-        if any(padding):
-            images = functional.pad(images, [x for x in padding[::-1] for _ in range(2)])
-        images = images[(..., *(slice(None, None, stride) for stride in strides))]
-        return _CONV[len(sizes)](images, filters, bias, groups=groups)
+    if images.device.type == "cpu":
+        if any(map(_may_miss, window, padding, images.shape[2:])):
+            widths = [width for width in reversed(padding) for _ in range(2)]
+            images, padding = functional.pad(images, widths), [0] * len(window)
+        if max(sizes) == 1 and max(strides) > 1:
+            images = images[(..., *(slice(None, None, stride) for stride in strides))]
+            strides = [1] * len(window)
     return _CONV[len(sizes)](images, filters, bias, strides, padding, dilations, groups)
 
 
