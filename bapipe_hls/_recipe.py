@@ -14,6 +14,7 @@ BATCHNORM_MODES = ("train", "frozen")
 MAX_BATCH = 2**24
 MAX_MICRO_BATCHES = 4096  # each has two rows in every kernel's action table
 MAX_PASSES = 2**18  # a pipeline's stages times its micro-batches; the simulator follows each
+MAX_PATTERNS = 2**16  # each is matched against every tensor's name
 BATCHNORM_SAMPLES = 16  # in a micro-batch; statistics over fewer are too noisy to train well
 
 
@@ -52,6 +53,10 @@ class Recipe:
     def __post_init__(self) -> None:
         if check_count("The batch size", self.batch) > MAX_BATCH:
             raise InputError(f"The batch size can be at most {MAX_BATCH:,}.")
+        if len(self.freeze) + len(self.unfreeze) > MAX_PATTERNS:
+            raise InputError(
+                f"--freeze and --unfreeze take at most {MAX_PATTERNS:,} patterns. Use wildcards."
+            )
         check_choice("precision", self.precision, PRECISIONS)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("loss", self.loss, LOSSES)

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from bapipe_hls._devices.cluster import Link
 from bapipe_hls._devices.tables import Rate, Table
 from bapipe_hls._engine.shape import ADDER_KINDS
-from bapipe_hls._profiles.measured import Run
+from bapipe_hls._profiles.measured import MOST_RUNS, Run
 
 VERSION = 1
 MOST_SITES = 4096  # this version of the format allows 1,024 boards of four regions
@@ -48,7 +48,7 @@ class PlanRecord(Table):
     cluster: str
     # Those that are unlike the built-in ones.
     devices: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_SITES)
-    links: list[Link | None] = Field(default_factory=list)
+    links: list[Link | None] = Field(default_factory=list, max_length=MOST_SITES)
     addresses: list[str | None] = Field(default_factory=list)
     commands: list[str | None] = Field(default_factory=list)
     what_if_rate: Rate | None = None
@@ -67,5 +67,5 @@ class PlanRecord(Table):
     state_in_dram: bool = False
     splits: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
     stages: Annotated[list[StageRecord], Field(min_length=1, max_length=MOST_SITES)]
-    runners_up: list[RunnerUpRecord] = Field(default_factory=list)
-    profile: list[Run] = Field(default_factory=list)
+    runners_up: list[RunnerUpRecord] = Field(default_factory=list, max_length=MOST_SITES)
+    profile: list[Run] = Field(default_factory=list, max_length=MOST_RUNS)

@@ -15,6 +15,7 @@ from bapipe_hls._profiles.profile import Node, Overheads, Profile, Seconds, halv
 from bapipe_hls._text import listed
 
 VERSION = 1
+MOST_RUNS = 4096  # each is of one kind of device and one micro-batch size
 _Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
 
 
@@ -42,7 +43,7 @@ class Measurements(Table):
     version: int
     model_sha256: str
     links: list[Link] = Field(default_factory=list)  # after each process but the last
-    runs: Annotated[list[Run], Field(min_length=1)]
+    runs: Annotated[list[Run], Field(min_length=1, max_length=MOST_RUNS)]
 
 
 def write_measurements(path: Path, record: Measurements) -> None:

@@ -76,6 +76,11 @@ def test_stored_plans(mlp_file, tmp_path):
         opened(cluster="999999999xv100")
     with pytest.raises(bp.InputError, match="at most 4096 items"):
         opened(stages=stored["stages"] * 3000)
+    for key in ("links", "runners_up", "profile"):
+        with pytest.raises(bp.InputError, match=f"{key}: List should have at most 4096 items"):
+            opened(**{key: [0] * 5000})
+    with pytest.raises(bp.InputError, match="at most 65,536 patterns"):
+        opened(freeze=["*"] * 70_000)
     with pytest.raises(bp.InputError, match="at most 262,144"):
         opened(stages=stored["stages"] * 50, micro_batches=4096)
 
