@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
+import skl2onnx
 import torch
+from sklearn import decomposition, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.random_projection import GaussianRandomProjection
+from torch.nn import functional
 
 import bapipe_hls as bp
 from bapipe_hls._onnx.inspection import inspect
 from support.autograd import assert_match, pipeline_gradients
 from support.designs import forced_plan, interpreted
 from support.graphs import normal
-
-skl2onnx = pytest.importorskip("skl2onnx")
-from sklearn import decomposition, preprocessing  # noqa: E402
-from sklearn.compose import ColumnTransformer  # noqa: E402
-from sklearn.linear_model import LogisticRegression  # noqa: E402
-from sklearn.neural_network import MLPClassifier, MLPRegressor  # noqa: E402
-from sklearn.pipeline import make_pipeline  # noqa: E402
-from sklearn.random_projection import GaussianRandomProjection  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -48,8 +48,12 @@ PIPELINES = {
 }
 
 
-def converted(path, *steps, **options):
-    pipeline = make_pipeline(*steps).fit(X, Y)
+def leaves(*arrays):
+    return [torch.tensor(x, dtype=torch.float32, requires_grad=True) for x in arrays]
+
+
+def converted(path, *steps, y=Y, **options):
+    pipeline = make_pipeline(*steps).fit(X, y)
     path.write_bytes(skl2onnx.to_onnx(pipeline, X[:1], **options).SerializeToString())
     return pipeline, bp.load(path)
 
@@ -62,14 +66,44 @@ def test_the_gradient_is_the_estimators_own_on_the_transformed_data(name, tmp_pa
     plan = forced_plan(model, 24, 12)
     assert plan.warnings == ()
     names = ["coefficient", "coefficient1", "intercepts", "intercepts1"]
-    w, v, b, c = own = [torch.tensor(x, requires_grad=True) for x in mlp.coefs_ + mlp.intercepts_]
+    w, v, b, c = own = leaves(*mlp.coefs_, *mlp.intercepts_)
     features = torch.tensor(pipeline[:-1].transform(X))
-    torch.nn.functional.cross_entropy((features @ w + b).tanh() @ v + c, torch.tensor(Y)).backward()
+    functional.cross_entropy((features @ w + b).tanh() @ v + c, torch.tensor(Y)).backward()
     with interpreted(plan) as run:
         found = pipeline_gradients(run, plan, X, Y)[1]
     assert_match(
         {name.removeprefix("net_"): x.ravel() for name, x in found.items()},
         {name: x.grad.numpy().ravel() for name, x in zip(names, own, strict=True)},
+    )
+
+
+@pytest.mark.parametrize("kind", ["regressor", "three classes"])
+def test_other_estimators_train_on_their_own_loss(kind, tmp_path):
+    steps = [StandardScaler(), PCA(5), MinMaxScaler(), decomposition.TruncatedSVD(3)]
+    if kind == "regressor":
+        estimator = MLPRegressor(hidden_layer_sizes=(), max_iter=2, random_state=0)
+    else:
+        estimator = LogisticRegression(max_iter=2)
+    y = Y % 2 if kind == "two classes" else Y
+    ops = {"LinearClassifier", "LinearRegressor", "Normalizer"}
+    pipeline, model = converted(tmp_path / "m.onnx", *steps, estimator, y=y, black_op=ops)
+    features = torch.tensor(pipeline[:-1].transform(X)).float()
+    if kind == "regressor":
+        w, b = own = leaves(*estimator.coefs_, *estimator.intercepts_)
+        y = y[:, None].astype(np.float32)
+        loss = functional.mse_loss(features @ w + b, torch.tensor(y))
+    else:
+        w, b = own = leaves(estimator.coef_.T, estimator.intercept_)
+        scores = functional.pad(features @ w + b, (int(kind == "two classes"), 0))
+        loss = functional.cross_entropy(scores, torch.tensor(y))
+    loss.backward()
+    plan = forced_plan(model, 24, 12, loss="mse" if kind == "regressor" else "cross-entropy")
+    with interpreted(plan) as run:
+        value, found = pipeline_gradients(run, plan, X, y)
+    assert value == pytest.approx(loss.item(), rel=1e-5)
+    assert_match(
+        dict(enumerate(found[name].ravel() for name in sorted(found))),
+        dict(enumerate(x.grad.numpy().ravel() for x in own)),
     )
 
 
