@@ -19,6 +19,12 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _FX_NODE, _SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
 _ARGUMENT = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.M)
 _CALL = re.compile(r"target=torch\.ops\.aten\.(\w+)[^\]]*\]\(args = \((.*)\), kwargs")
+# A node has its torch function's name. These change values, where others only pick or move them.
+_FORMULA = re.compile(
+    r"(abs|ceil|clamp\w*|clip|cos|div|elu|eq|exp|floor|ge|gt|le|linalg_\w+|linear|log|log1p|lt"
+    r"|masked_fill|matmul|maximum|mean|minimum|mm|mul|ne|pow|reciprocal|relu|round|rsqrt|sigmoid"
+    r"|sign|sin|softmax|softplus|sqrt|square|sum|tanh|tril|triu|where)(_\d+)?"
+)
 _MARKS = {
     "PARAMETER": Verdict(Role.TRAINED, "the exporter marks it as a parameter"),
     "BUFFER": Verdict(Role.FROZEN, "the exporter marks it as a buffer"),
@@ -43,6 +49,7 @@ class Exporter:
         self.kinds: dict[str, str] = {target: kind for _, kind, target in found}
         self.folded_from: dict[str, list[str]] = {}  # for what was folded from parameters
         self.blends: set[str] = set()  # those of them that came from several stored tensors
+        self.formulas: set[str] = set()  # those that are more than their rearranged values
         self.marks: dict[str, Verdict] = {}
         for info in (*graph.input, *graph.value_info):
             if kind := _metadata(info.metadata_props, _KIND):
@@ -65,6 +72,8 @@ class Exporter:
             self.folded_from[name] = parameters
             if sum(x in self.kinds for x in origins) > 1:
                 self.blends.add(name)
+            if any(_FORMULA.fullmatch(x) for x in (name, *origins) if x not in self.kinds):
+                self.formulas.add(name)
         else:
             self.marks[name] = _NO_PARAMETER
 

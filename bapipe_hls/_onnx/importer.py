@@ -106,7 +106,7 @@ def trace_model(
     if any(problem.mixes_samples for problem in trace.problems):
         trace = with_second_axis() or trace
     if not trace.problems:
-        trace.parameters.check_patterns()
+        trace.check_roles()
     return trace
 
 

@@ -93,13 +93,24 @@ class Parameters:
         }
 
     def _matches(self, name: str, pattern: str) -> bool:
-        return any(x == pattern or fnmatchcase(x, pattern) for x in self.exporter.names_of(name))
+        """A tensor that was folded from several also matches if they all do."""
+
+        def fits(x: str) -> bool:
+            return x == pattern or fnmatchcase(x, pattern)
+
+        origins = self.exporter.folded_from.get(name, [name])
+        return any(map(fits, self.exporter.names_of(name))) or all(map(fits, origins))
+
+    def _is_named(self, name: str) -> bool:
+        return any(self._matches(name, x) for patterns in self._patterns.values() for x in patterns)
 
     def _settled(self, name: str, array: Array) -> Verdict | None:
         for option, role in (("--freeze", Role.FROZEN), ("--unfreeze", Role.TRAINED)):
             for pattern in self._patterns[option]:
                 if self._matches(name, pattern):
                     return Verdict(role, f"{option} {pattern}")
+        if name in self.exporter.folded_from and array.ndim == 0:
+            return self.exporter.marks.get(name)
         return self.exporter.marks.get(name) or roles.by_values(array)
 
     def claim(self, weight: Weight, use: Use, node: Node) -> None:
@@ -205,15 +216,35 @@ class Parameters:
                         "--batchnorm frozen holds still."
                     )
 
+    def lost_origins(self) -> Iterator[tuple[Node, str]]:
+        """Where the exporter stored what it computed from a parameter, and training that would
+        surely be training another model. The user's options overrule this."""
+        folded_from, changing = self.exporter.folded_from, self.changing()
+        trained = {x for name in changing for x in folded_from.get(name, [name])}
+        for name, origins in folded_from.items():
+            entry = self._entries.get(name)
+            if entry is None or entry.first_user is None or self._is_named(name):
+                continue
+            if self.is_stored(name):
+                is_lost = name in self.exporter.formulas or not changing.isdisjoint(origins)
+                way_out = "hold it with --freeze, or train it as a tensor apart with --unfreeze"
+            else:
+                is_lost, way_out = not trained.isdisjoint(origins), "use --freeze"
+            if is_lost:
+                yield (
+                    entry.first_user,
+                    f"the exporter computed {name!r} from {listed(origins)}, and the file does not "
+                    f"say how. To keep that, {KEEP_ALL}. Otherwise {way_out}",
+                )
+
     def warnings(self) -> Iterator[str]:
         used = {name: entry for name, entry in self._entries.items() if entry.verdict}
         for role, option in ((Role.FROZEN, "--unfreeze"), (Role.TRAINED, "--freeze")):
             doubts = [
                 name
-                for name, entry in used.items()
-                if entry.verdict
-                and entry.verdict.doubtful
-                and entry.verdict.role is role
+                for name, entry in self._entries.items()
+                if self._final(entry).doubtful
+                and self._final(entry).role is role
                 and self.exporter.may_be_either(name, entry.array, role)
             ]
             if doubts:

@@ -1,4 +1,4 @@
-"""Undoes an exporter's merging and copying of parameters, where the file shows it."""
+"""Undoes an exporter's merging, copying and deleting of parameters, where the file shows it."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ _ARGUMENTS = {
     ("PRelu", "prelu"): _IN_ORDER,
     ("Transpose", "linear"): {0: 1},
 }
+_BIAS = 2  # among the inputs of Conv and Gemm, and the arguments of conv2d and linear
 
 
 @dataclass
@@ -34,9 +35,12 @@ class Repairs:
     copies: dict[str, str] = field(default_factory=dict)  # new tensors, and what each was merged in
     uses: dict[Place, str] = field(default_factory=dict)  # the inputs that read another tensor
     transposes: dict[str, str] = field(default_factory=dict)  # tensors that are another one, turned
+    zeros: dict[str, Array] = field(default_factory=dict)  # the biases that were deleted
 
     def rewired(self, position: int, node: onnx.NodeProto) -> onnx.NodeProto:
         inputs = [self.uses.get((position, i), name) for i, name in enumerate(node.input)]
+        if (position, len(inputs)) in self.uses:
+            inputs.append(self.uses[position, len(inputs)])
         if inputs == list(node.input):
             return node
         changed = onnx.NodeProto()
@@ -66,7 +70,28 @@ def find_repairs(
         if copy is not None and whole is not None and np.array_equal(copy, whole.T):
             repairs.transposes[name] = original
             exporter.confirmed_ties.add(original)
+    for position, node in nodes.items():
+        if (bias := _deleted_bias(node, stored, exporter)) and bias[0] not in taken:
+            repairs.uses[position, _BIAS] = bias[0]
+            repairs.zeros[bias[0]] = np.zeros(bias[1], np.float32)
     return repairs
+
+
+def _deleted_bias(
+    node: onnx.NodeProto, stored: Mapping[str, Array], exporter: Exporter
+) -> tuple[str, int] | None:
+    """Its name and size. Dynamo deletes one that is all zeros, and the node still cites it."""
+    if node.op_type not in ("Conv", "Gemm") or len(node.input) != _BIAS:
+        return None
+    function, arguments = exporter.call(node)
+    name = arguments[_BIAS] if len(arguments) > _BIAS else None
+    weight = stored.get(node.input[1])
+    if not name or exporter.kinds.get(name) != "PARAMETER" or weight is None or weight.ndim < 2:
+        return None
+    if node.op_type == "Conv":
+        return (name, len(weight)) if function.startswith("conv") else None
+    is_turned = any(x.name == "transB" and x.i for x in node.attribute)
+    return (name, weight.shape[not is_turned]) if function == "linear" else None
 
 
 def _origin(node: onnx.NodeProto, index: int, exporter: Exporter) -> str | None:

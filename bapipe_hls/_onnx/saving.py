@@ -25,7 +25,7 @@ def trained_proto(model: Model, values: Mapping[str, Array]) -> onnx.ModelProto:
     proto.CopyFrom(model._proto)
     graph, repairs = proto.graph, source.repairs
     for (node, index), name in repairs.uses.items():
-        graph.node[node].input[index] = name
+        graph.node[node].input[index : index + 1] = [name]
     # What was merged with a tensor that has changed keeps its old value.
     arrays = {name: source.stored[name] for name in repairs.copies if name in source.stored}
     if source.exporter.merges_by_identity:
@@ -37,7 +37,7 @@ def trained_proto(model: Model, values: Mapping[str, Array]) -> onnx.ModelProto:
             for x in merged
             if x.input[0] in source.stored and x.input[0] in values
         }
-    arrays |= values
+    arrays = repairs.zeros | arrays | dict(values)
     for name, original in repairs.transposes.items():
         arrays[name] = values.get(original, source.stored[original]).T
     _store(

@@ -77,6 +77,7 @@ def source_of(proto: onnx.ModelProto) -> Source:
     repairs = find_repairs(nodes, stored, exporter, names)
     repairs.uses = rejoining.uses | repairs.uses
     _check_copies(nodes, stored, exporter, repairs)
+    stored |= repairs.zeros
     warnings += damage_warnings(nodes.values(), stored, exporter, repairs)
     if exporter.kinds and not lost_parameters(nodes.values(), stored, exporter, repairs):
         exporter.confirmed_ties.update(exporter.kinds)  # a merger would have lost one
@@ -94,7 +95,7 @@ def source_of(proto: onnx.ModelProto) -> Source:
         stored,
         ordered,
         output,
-        read | set(repairs.copies),
-        names | set(repairs.copies),
+        {*read, *repairs.copies, *repairs.zeros},
+        {*names, *repairs.copies, *repairs.zeros},
         warnings,
     )

@@ -73,6 +73,12 @@ class Trace:
         """Whether it made a constant of a tensor that turned out to change."""
         return not self._folder.fixed_tensors().isdisjoint(self.parameters.changing())
 
+    def check_roles(self) -> None:
+        """For the trace that is kept, once it is whole."""
+        self.parameters.check_patterns()
+        for node, reason in self.parameters.lost_origins():
+            self.problems.append(Problem(node.name, node.proto.op_type, reason))
+
     def _visit(self, name: str, proto: onnx.NodeProto) -> list[Named]:
         """Returns the nodes that take its place, if any do."""
         kind, ignored = proto.op_type, VALUE_IGNORED.get(proto.op_type)

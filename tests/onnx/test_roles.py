@@ -1,6 +1,7 @@
 """Parameters are told from constants and buffers, and export damage is mended or named."""
 
 import math
+import re
 
 import numpy as np
 import onnx
@@ -28,14 +29,29 @@ def exported(module, example, path, options):
     return models.export(module.eval(), example, path / "m.onnx", **options)
 
 
-def test_a_deleted_bias_is_named(tmp_path):
-    module = nn.Sequential(nn.Conv1d(2, 3, 2), nn.ReLU(), nn.Conv1d(3, 3, 2))
-    nn.init.zeros_(module[0].bias)
+def test_deleted_biases_of_zeros_are_restored_trained_and_saved(tmp_path):
+    module = models.seeded(
+        lambda: nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(6, 4))
+    )
+    nn.init.zeros_(module[0].bias), nn.init.zeros_(module[3].bias)
     model = exported(module, (2, 3), tmp_path, DYNAMO)
-    (warning,) = inspected(model).warnings
-    assert "lacks the module's parameters '0.bias', so" in warning
+    assert not any("bias" in tensor.name for tensor in model._proto.graph.initializer)
+    plan, (x, y) = forced_plan(model, 4, 2), random_data(module, (2, 3), 4)
+    assert plan.warnings == ()
+    with interpreted(plan) as pipeline:
+        assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 2)[1])
+
+    module[3].bias.data = torch.from_numpy(normal(4))
+    (tmp_path / "new.onnx").write_bytes(with_values(model, {"3.bias": normal(4)}))
+    assert_match({"y": run_onnxruntime(tmp_path / "new.onnx", x)}, {"y": module(x).detach()})
+    assert inspected(bp.load(tmp_path / "new.onnx")).trained == inspected(model).trained
+
+
+def test_a_parameter_that_the_file_lacks_is_named(tmp_path):
+    module = models.Function(lambda m, x: x @ m.fc.weight, fc=nn.Linear(4, 4))
+    (warning,) = inspected(exported(module, (4,), tmp_path, DYNAMO)).warnings
+    assert "lacks the module's parameters 'fc.bias', so" in warning
     assert KEEP_ALL in warning
-    assert forced_plan(model, 2, 2).warnings == (warning,)
 
 
 @pytest.mark.parametrize("options", [DYNAMO, LEGACY], ids=["dynamo", "legacy"])
@@ -48,10 +64,10 @@ def test_merged_norms_are_untied_and_saved_apart(options, tmp_path):
     module = models.seeded(build)
     model = exported(module, (6,), tmp_path, options)
     assert len(model._proto.graph.initializer) == 10
-    plan, (x, y) = forced_plan(model, 16, 8, cuts=[5]), random_data(module, (6,), 16)
+    plan, (x, y) = forced_plan(model, 32, 16, cuts=[5]), random_data(module, (6,), 32)
     assert plan.warnings == ()
     with interpreted(plan) as pipeline:
-        assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 8)[1])
+        assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 16)[1])
 
     changed = {"2.weight": normal(6), "8.running_var": normal(6) ** 2, "11.bias": normal(6) / 2}
     module.load_state_dict({k: torch.from_numpy(v) for k, v in changed.items()}, strict=False)
@@ -275,19 +291,38 @@ def test_a_softmax_before_the_last_step_is_taken_is_applied_once(tmp_path):
     assert value == pytest.approx(nn.functional.cross_entropy(fc(x)[:, -1], y).item())
 
 
-@pytest.mark.parametrize(
-    ("body", "options", "warning"),
-    [
-        (lambda m, x: x @ m.fc.weight.t() + m.fc.weight[0] + m.fc.bias, DYNAMO, "will train apart"),
-        (lambda m, x: x @ (m.fc.weight * m.mask) + m.fc.bias, DYNAMO, "only the result will train"),
-        (lambda m, x: x @ (m.fc.weight * m.mask), {}, "Taken as frozen: 'mask'"),
-    ],
-)
-def test_folded_reuse_and_pruning_are_warnings(body, options, warning, tmp_path):
-    module = models.Function(body, fc=nn.Linear(4, 4))
+def test_what_dynamo_computed_from_parameters_is_refused_unless_an_option_names_it(tmp_path):
+    def body(m, x):
+        x = x @ m.reused + m.reused[0]
+        x = (x @ (m.pruned * m.mask)).tanh() @ (m.positive * (m.positive > 0))
+        x = torch.where(m.gate > 0, x + m.gate, -x) * m.scale.exp()
+        return m.normed(x + m.places(torch.arange(3)))
+
+    shapes = {"reused": (4, 4), "pruned": (4, 4), "positive": (4, 4), "gate": (4,), "scale": ()}
+    torch.manual_seed(0)
+    module = models.Function(
+        body,
+        normed=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+        places=nn.Embedding(5, 4),
+        **{name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()},
+    )
     module.register_buffer("mask", torch.ones(4, 4).tril())
-    (found,) = inspected(exported(module, (3, 4), tmp_path, options)).warnings
-    assert warning in found
+    model = exported(module, (3, 4), tmp_path, DYNAMO)
+    with pytest.raises(bp.InputError, match=KEEP_ALL) as caught:
+        forced_plan(model, 2, 2)
+    assert sorted(re.findall(r"from '(\w+)", str(caught.value))) == sorted([*shapes, "normed"])
+    result = inspected(model, ("gate", "scale", "reused", "normed.par*"), ("p[ro]*",))
+    assert (result.unsupported, result.parameters) == ([], 16 + 16 + 3 * 4 + 4)
+
+
+def test_guesses_behind_other_nodes_are_warnings(tmp_path):
+    module = models.Function(
+        lambda m, x: x @ (m.fc.weight * m.mask) * m.scale.exp(), fc=nn.Linear(4, 4)
+    )
+    module.register_buffer("mask", torch.ones(4, 4).tril())
+    module.scale = nn.Parameter(torch.tensor(0.3))
+    (found,) = inspected(exported(module, (3, 4), tmp_path, {})).warnings
+    assert "Taken as frozen: 'scale', 'mask'" in found
 
 
 def test_names_and_damage_from_keras_and_paddle(tmp_path):
