@@ -42,6 +42,10 @@ def batch_norm(
     if from_batch and (calls > 1 or not mode.tracks):
         given = list(map(torch.zeros_like, running))
     images, (mean, variance), epsilon = x.flatten(0, 1), given, operation.epsilon
+    # An axis of one leaves the strides open to doubt. Torch's CPU kernel may then read an image
+    # whose channels are last in the order of its gradient, whose channels are not.
+    if images.ndim > 3 and 1 in (len(images), *images.shape[2:]):
+        images = images.flatten(2)
     out = functional.batch_norm(images, mean, variance, gain, shift, from_batch, share, epsilon)
     if calls > 1 and mode.tracks:
         torch._foreach_add_(running, given)
