@@ -101,7 +101,7 @@ def _squared_deviations(
     build: Builder, x: View, negated_mean: View, axes: Sequence[int], count: int, layer: Layer
 ) -> View:
     """A sum of plain squares needs no second trip to DRAM. Taking the mean's share from it cancels
-    digits, but fewer than x has lost if it is bf16."""
+    digits, but only about as many as x has lost if it is bf16."""
     tier = build.store.tier
     if layer.name not in tier.tolerant or not tier.holds(x.buffer):
         centred = build.detached(build.fma("centre", x, 1.0, negated_mean))

@@ -31,11 +31,13 @@ def manifest_of(design: Design, sources: Sequence[KernelSources]) -> host.Manife
 
 
 def _batchnorm_port(design: Design) -> host.BatchNormPort | None:
-    shares, mail = design.network.training.shares, design.kernels[0].program.layout.mail
-    offsets = mail["forward"].from_host.offsets
-    if shares is None or shares.buffer not in offsets:
+    network, shares = design.network, design.network.training.shares
+    if not network.trains_batchnorm:
         return None
-    return host.BatchNormPort(_placement(shares, offsets), design.network.graph.needs_pairs)
+    offsets = design.kernels[0].program.layout.mail["forward"].from_host.offsets
+    unread = host.Placement(0, [0], [1])
+    placement = _placement(shares, offsets) if shares and shares.buffer in offsets else unread
+    return host.BatchNormPort(placement, network.graph.needs_pairs)
 
 
 def _placement(view: View, offsets: Mapping[Buffer, int]) -> host.Placement:

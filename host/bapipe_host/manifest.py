@@ -112,6 +112,7 @@ class BatchNormPort:
     """How the host keeps a short micro-batch's padding out of BatchNorm's statistics."""
 
     # In the first stage's `forward` message: one over the number of real samples, or 0 for padding.
+    # It is empty where the kernels read none, as in micro-batches of one sample.
     shares: Placement
     needs_pairs: bool  # a lone sample would give some BatchNorm one value a channel
 

@@ -139,9 +139,38 @@ def test_padding_stays_inside_the_models_domain(tmp_path):
         assert_steps(pipeline, plan, module, shape, [[9]])
 
 
-@pytest.mark.parametrize(("batchnorm", "version"), [("train", 2), ("frozen", 1)])
-def test_only_kernels_that_take_shares_need_the_second_manifest(batchnorm, version, mlp):
-    plan = forced_plan(mlp[2], 8, 4, batchnorm=batchnorm)
+def test_micro_batches_of_one_image_have_no_padding(cnn):
+    module, shape, model = cnn
+    plan = forced_plan(model, 3, 1, [2])
+    with interpreted(plan) as pipeline:
+        assert_steps(pipeline, plan, module, shape, [[1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("options", "mean", "tolerance"), [({}, 1000, 1e-3), (IN_BF16, 30, 1e-2)], ids=["fp32", "bf16"]
+)
+def test_a_large_mean_leaves_the_variance(options, mean, tolerance, tmp_path):
+    """The deviation is 1. In fp32, a sum of plain squares would be off by a tenth."""
+
+    def build():
+        layers = [nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4, momentum=1.0), nn.Tanh(), nn.Flatten()]
+        nn.init.ones_(layers[0].weight)
+        nn.init.constant_(layers[0].bias, mean)
+        return nn.Sequential(*layers, nn.Linear(256, 3)), (1, 8, 8)
+
+    module, shape, model = exported(build, tmp_path)
+    plan, (x, y) = forced_plan(model, 16, 16, **options), random_data(module, shape, 11)
+    with interpreted(plan, exact=False) as pipeline:
+        pipeline_gradients(pipeline, plan, x, y)
+        pipeline.step_optimizer(0.0, 0.0, 1)
+        assert pipeline.values()["1.running_var"] == pytest.approx(x.var().item(), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("batchnorm", "samples", "version"), [("train", 4, 2), ("train", 1, 2), ("frozen", 4, 1)]
+)
+def test_only_training_batchnorm_needs_the_second_manifest(batchnorm, samples, version, cnn):
+    plan = forced_plan(cnn[2], 8, samples, batchnorm=batchnorm)
     manifest = manifest_of(plan._design, sources_of(plan))
     data = json.loads(manifest.to_json())
     assert (data["version"], "batchnorm" in data) == (version, version == 2)
