@@ -25,7 +25,7 @@ from full_size import gnmt, vgg16
 
 RESNET50 = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
 MODELS: dict[str, tuple[Callable[[Path], Path], int]] = {
-    "resnet50": (lambda _: RESNET50, 128),
+    "resnet50": (lambda _: RESNET50, 512),
     "vgg16": (vgg16, 128),
     "gnmt": (partial(gnmt, layers=8), 512),
 }
@@ -41,9 +41,9 @@ def weights_on_chip(design: Design) -> float:
 
 def report(name: str, folder: Path) -> None:
     write, batch = MODELS[name]
-    model, start = bp.load(write(folder / "model.onnx")), time.perf_counter()
+    model, start = bp.load(write(folder / "model.onnx")), time.process_time()
     plan = bp.plan(model, "4xu250", batch=batch, link="aurora", spill_weights=True)
-    seconds, design = time.perf_counter() - start, plan._design
+    seconds, design = time.process_time() - start, plan._design
     rate, parts = batch / design.step_seconds, dsp_shares(design)
     print(
         f"{name}: planned in {seconds:.0f} s; {design.schedule}, {len(design.stages)} stages, "

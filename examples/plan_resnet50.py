@@ -16,7 +16,7 @@ MODEL = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onn
 
 
 def run(output: Path = Path("resnet50.json")) -> bp.Plan:
-    plan = bp.plan(bp.load(MODEL), "4xu250", batch=128, link="aurora", spill_weights=True)
+    plan = bp.plan(bp.load(MODEL), "4xu250", batch=512, link="aurora", spill_weights=True)
     plan.save(output)
     result = bp.simulate(plan)
     for number, stage in enumerate(result.stages):

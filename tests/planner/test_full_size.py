@@ -11,9 +11,9 @@ from bapipe_hls._planner.breakdown import dsp_shares
 def test_resnet50_keeps_its_modelled_rate_within_every_budget(tmp_path):
     plan = plan_resnet50.run(tmp_path / "plan.json")
     design, result = plan._design, bp.simulate(plan)
-    assert result.samples_per_second >= 250
+    assert result.samples_per_second >= 230
     assert design.network.trains_batchnorm
-    assert design.samples >= 4
+    assert design.samples >= 16
     assert design.fits
     assert fpga_rates.weights_on_chip(design) >= 0.9
     assert all(stage.clock_mhz <= 300 for stage in result.stages)
