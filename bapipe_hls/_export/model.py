@@ -29,7 +29,8 @@ def model_of(module: Any, example_inputs: Any) -> Model:
         try:
             findings = probe(module, example)
         except Exception as error:  # the user's own code
-            raise _cannot_export(module, f"it fails on the example inputs: {error}") from error
+            cause = f"in training mode, it fails on the example inputs: {error}"
+            raise _cannot_export(module, cause) from error
         try:
             return _proven(module, example, findings)
         except InputError:

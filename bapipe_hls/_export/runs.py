@@ -107,6 +107,7 @@ class Pair:
         """`on_tensor` gets each input and activation, after the number of its pass and its name."""
         graph, result = self.graph, Result()
         values = graph.values() | dict(trial.values)
+        dtype = torch.float64 if double else torch.float32
 
         def run(stage: Stage, mode: Mode, example: Example) -> Tensor:
             def note(_: int, made: Mapping[str, Tensor]) -> None:
@@ -115,7 +116,7 @@ class Pair:
 
             leaves = dict(zip(self.inputs, example.leaves, strict=True))
             given = {
-                name: samples_first(leaves[name], port).reshape(-1, *port.shape).cpu().float()
+                name: samples_first(leaves[name], port).reshape(-1, *port.shape).to("cpu", dtype)
                 for name, port in graph.inputs.items()
             }
             note(-1, given)

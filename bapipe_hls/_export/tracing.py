@@ -132,6 +132,8 @@ class _Rewriter(TorchFunctionMode):
 def _exportable(function: Any, args: Sequence[Any]) -> Any:
     if function == Tensor.data.__get__:  # type: ignore[attr-defined]
         return torch.detach
+    if function is nn.functional.dropout:
+        return _dropout
     if function is torch.lstm and not isinstance(args[1], Tensor):  # as a packed sequence's is
         return _lstm
     if function is Tensor.__setitem__:  # as in a straight-through estimator's `g[x > 1] = 0`
@@ -139,6 +141,12 @@ def _exportable(function: Any, args: Sequence[Any]) -> Any:
         is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == x.shape
         return Tensor.masked_fill_ if is_mask and isinstance(value, int | float) else function
     return function
+
+
+def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """In place, the exporter would spell it out as random numbers."""
+    result = nn.functional.dropout(x, p, training)
+    return x.copy_(result) if inplace and result is not x else result
 
 
 def _lstm(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *settings: Any) -> Any:

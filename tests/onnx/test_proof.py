@@ -314,10 +314,17 @@ def test_dropout_between_an_lstms_layers_is_kept():
 
 
 def test_rounding_raises_no_alarm(monkeypatch):
-    """BatchNorm over two samples, where float32 alone is far from the tolerance."""
-    layers = [x for _ in range(4) for x in (nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU())]
-    module, x = seeded(lambda: around(nn.Sequential(*layers)))
-    x = 100 + x[:2] / 100
+    """The export writes SiLU as a product, which rounds otherwise. This module magnifies that."""
+
+    def body(m, x):
+        x = m.norm(m.conv(x))
+        return m.drop(x + 1e5 * (functional.silu(x) - x * x.sigmoid()))
+
+    def build():
+        parts = {"conv": nn.Conv1d(2, 3, 3), "norm": nn.BatchNorm1d(3)}
+        return Function(body, drop=nn.Dropout(0.2, inplace=True), **parts), torch.randn(4, 2, 9)
+
+    module, x = seeded(build)
     bp.from_torch(module, x)
     monkeypatch.setattr(proof, "_in_float64", lambda *_: None)
     with pytest.raises(bp.InputError, match="would not train"):
