@@ -34,7 +34,7 @@ from bapipe_hls._training.resuming import (
     start_of,
 )
 from bapipe_hls._training.signals import StopRequest
-from bapipe_hls._training.trainer import Trainer
+from bapipe_hls._training.trainer import Trainer, graph_to_train
 
 _TRACED_STEP = 3  # of a run, whose first steps also pay for warming up
 
@@ -70,9 +70,9 @@ def run_training(
     backend = backend_name(plan, settings.backend)
     if settings.build and backend not in ("xrt", "pynq"):
         notify(f"--build is for --backend xrt or pynq. This run is on {backend}, with no board.")
-    folder = settings.saving and settings.saving.folder
+    folder, graph = settings.saving and settings.saving.folder, graph_to_train(plan)
     with ExitStack() as held:
-        checkpoint = held.enter_context(own_checkpoint(folder, settings.resume, notify))
+        checkpoint = held.enter_context(own_checkpoint(folder, graph, settings.resume, notify))
         with working("Starting the stages"):
             trainer = held.enter_context(_trainer(plan, settings))
         if folder and checkpoint:

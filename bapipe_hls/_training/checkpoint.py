@@ -16,12 +16,13 @@ from safetensors.numpy import save
 
 from bapipe_hls._errors import InputError, RunError, about
 from bapipe_hls._files import is_special, remove_partials, replacing
+from bapipe_hls._graph.graph import Graph
 from bapipe_hls._pipeline.backend import Tensors
 from bapipe_hls._primitives.optimizers import MOMENTS
 from bapipe_hls._text import listed
 
 _NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")
-_HEADER_BYTES, _MODEL_BYTES = 2**26, 2**27
+_HEADER_BYTES, _MODEL_BYTES, _MOST_TENSORS = 2**26, 2**27, 200_000
 _MOMENT_NAMES = {0: (), 1: ("momentum_buffer",), 2: ("exp_avg", "exp_avg_sq")}  # as in torch
 _VALUES = "value"
 _DAMAGE = SafetensorError, zlib.error, OSError, ValueError, KeyError, TypeError, AttributeError
@@ -140,10 +141,11 @@ def writing_checkpoint(folder: Path, checkpoint: Checkpoint) -> Iterator[None]:
         ) from None
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, graph: Graph | None = None) -> Checkpoint:
+    """One that is too large to be for `graph` is refused unread."""
     with about(checkpoint_file(folder)):
         try:
-            _check_header(checkpoint_file(folder))
+            _check_size(checkpoint_file(folder), graph)
             with safe_open(checkpoint_file(folder), "numpy") as file:
                 record = file.metadata() or {}
                 _check_version(record)
@@ -164,12 +166,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _check_header(path: Path) -> None:
+def _check_size(path: Path, graph: Graph | None) -> None:
     if is_special(path):
         raise ValueError("it is a pipe or a device")
     with path.open("rb") as file:
         if (size := int.from_bytes(file.read(8), "little")) > _HEADER_BYTES:
             raise ValueError(f"its header claims {size:,} bytes; the limit is {_HEADER_BYTES:,}")
+        if file.read(size).count(b'"data_offsets"') > _MOST_TENSORS:
+            raise ValueError(f"it passes the limit of {_MOST_TENSORS:,} tensors")
+    if graph:
+        values = sum(x.value.nbytes for x in graph.parameters.values())
+        if (size := path.stat().st_size) > _HEADER_BYTES + (1 + max(_MOMENT_NAMES)) * values:
+            raise InputError(
+                f"It has {size:,} bytes, so it is for a larger model than this one. "
+                "Resume with the model that it was made with, or start again in another folder."
+            )
 
 
 def _check_version(record: Mapping[str, str]) -> None:

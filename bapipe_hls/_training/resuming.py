@@ -9,6 +9,7 @@ import numpy as np
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import explained
+from bapipe_hls._graph.graph import Graph
 from bapipe_hls._pipeline.batch import Batch
 from bapipe_hls._pipeline.peers import own_rank
 from bapipe_hls._planner.plan import Plan
@@ -22,7 +23,7 @@ Notify = Callable[[str], None]
 
 @contextmanager
 def own_checkpoint(
-    folder: Path | None, resume: bool, notify: Notify
+    folder: Path | None, graph: Graph, resume: bool, notify: Notify
 ) -> Iterator[Checkpoint | None]:
     """Holds the folder for this run, and gives what it is to go on from."""
     locks = FolderLocks()
@@ -30,12 +31,12 @@ def own_checkpoint(
         if folder and own_rank().number == 0:
             with explained(f"keep a checkpoint in {folder}"):
                 locks.take(folder)
-        yield _found(folder, resume, notify) if folder else None
+        yield _found(folder, graph, resume, notify) if folder else None
     finally:
         locks.release()
 
 
-def _found(folder: Path, resume: bool, notify: Notify) -> Checkpoint | None:
+def _found(folder: Path, graph: Graph, resume: bool, notify: Notify) -> Checkpoint | None:
     """Resuming with none starts afresh, so that one command line serves every restart."""
     if not checkpoint_file(folder).exists():
         if resume:
@@ -46,7 +47,7 @@ def _found(folder: Path, resume: bool, notify: Notify) -> Checkpoint | None:
             f"{folder} has a checkpoint already. Add --resume to go on from it, or give another "
             "folder."
         )
-    return read_checkpoint(folder)
+    return read_checkpoint(folder, graph)
 
 
 def resume_from(trainer: Trainer, checkpoint: Checkpoint, folder: Path, notify: Notify) -> None:

@@ -278,7 +278,7 @@ class Trainer:
 
         It warns if this Trainer was given another learning rate, weight decay or seed.
         """
-        for change in self._restore(read_checkpoint(Path(folder)), Path(folder)):
+        for change in self._restore(read_checkpoint(Path(folder), self._graph), Path(folder)):
             warnings.warn(change[0].upper() + change[1:], stacklevel=2)
 
     def _restore(self, checkpoint: Checkpoint, folder: Path) -> list[str]:

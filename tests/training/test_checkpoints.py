@@ -213,6 +213,10 @@ def test_it_holds_what_torch_would_have(tmp_path):
     assert not found
 
 
+def header(content):
+    return len(content).to_bytes(8, "little") + content
+
+
 def inflating(size):
     return base64.b64encode(zlib.compress(bytes(size), 1)).decode()
 
@@ -236,6 +240,8 @@ def rewritten(path, **changes):
         (lambda path: path.write_bytes((10**8).to_bytes(8, "little")), "the limit is 67,108,864"),
         (lambda path: rewritten(path, model=inflating(2**27 + 1)), "the limit of 134,217,728"),
         (lambda path: path.unlink() or path.symlink_to("/dev/zero"), "a pipe or a device"),
+        (lambda path: path.write_bytes(header(b'"data_offsets"' * 200_001)), "200,000 tensors"),
+        (lambda path: os.truncate(path, 10**8), "it is for a larger model"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(plan, damage, cause, tmp_path):
