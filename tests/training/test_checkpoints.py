@@ -102,7 +102,7 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_weights(folder, uninterr
     pytest.fail(f"only {killed} kills arrived, {in_mid_write} of them in mid-write")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_finishes_the_step_and_saves(folder, train, number, tmp_path):
     process = start(folder, tmp_path, "--steps 999999 --checkpoint saved -o stopped.onnx")
     wait_until((tmp_path / FILE).exists)
