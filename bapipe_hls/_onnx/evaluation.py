@@ -16,7 +16,8 @@ from bapipe_hls._onnx.values import Array, Known, compact
 _SMALL = 64  # values in a tensor that may decide a shape
 # What ONNX's evaluator takes, in steps of one multiply-add in BLAS.
 _OUTSIDE_BLAS, _IN_PYTHON = 2**5, 2**13
-# It leaves these to NumPy, as it does those that the kernels have. For others it may loop.
+# It leaves the kernels' operators to NumPy, but for the first list; and of others, the second.
+_LOOPING = ("Erf", "Gelu", "Resize", "Upsample")
 _VECTORISED = (
     *("ArgMax", "ArgMin", "Ceil", "Constant", "Cos", "CumSum", "EyeLike", "Floor", "IsInf"),
     *("GatherElements", "NonZero", "OneHot", "Range", "ReduceMin", "ReduceProd", "Round"),
@@ -51,6 +52,8 @@ class Evaluator:
         }
         filled = [x for x in feeds.values() if x.size > compact(x).size]  # reading takes room
         results = _inferred(node, feeds)
+        if node.proto.op_type == "NonZero":  # at most
+            results = [((x.ndim, x.size), 8) for x in feeds.values()]
         for shape, bytes_each in (*((x.shape, x.itemsize) for x in filled), *results):
             self.allow(node, shape, bytes_each)
         self._steps += _steps(node, sum(math.prod(shape) for shape, _ in results))
@@ -85,7 +88,9 @@ def _steps(node: Node, result_values: int) -> int:
         return _einsum_terms(node.attribute("equation"), arrays) * _OUTSIDE_BLAS
     if kind.endswith("Pool"):
         return int(result_values * math.prod(node.attribute("kernel_shape", ())) * _IN_PYTHON)
-    if kind in OPERATORS or kind in _VECTORISED:
+    if kind == "LRN":
+        return int(result_values * max(node.attribute("size"), 1) * _IN_PYTHON)
+    if (kind in OPERATORS and kind not in _LOOPING) or kind in _VECTORISED:
         return 0
     return max([result_values, *(x.size for x in arrays)]) * _IN_PYTHON
 

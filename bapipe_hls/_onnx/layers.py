@@ -10,7 +10,7 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.weights import Shape, Weight, resized
 from bapipe_hls._onnx.exporter import KEEP_ALL
-from bapipe_hls._onnx.limits import excess
+from bapipe_hls._onnx.limits import MAX_LAYERS, excess
 from bapipe_hls._onnx.names import Names
 from bapipe_hls._onnx.node import UNTRAINABLE, Claim, Node, Reading, Result
 from bapipe_hls._onnx.parameters import Parameters
@@ -33,6 +33,7 @@ class Layers:
         self._parameters, self._read = parameters, read
         self._layer_names, self._tensor_names = Names(), Names(tensors)
         self._followed: set[Node] = set()
+        self._taps = 0
         self._masked: set[str] = set()  # the activations that may hold minus infinity
 
     def add(self, node: Node, inherited: Use | None = None) -> list[Activation]:
@@ -40,6 +41,7 @@ class Layers:
         if any(0 in x.shape for x in node.inputs[:1] if x) and node.proto.op_type != "Concat":
             node.refuse("its input is empty")
         reading = OPERATORS[node.proto.op_type].read(node)
+        self._count(node, reading.operation)
         node.name = self._layer_names.new(node.name)
         names = [name if name in self._read else "" for name in node.proto.output]
         names += [""] * (len(reading.results) - len(names))
@@ -106,6 +108,15 @@ class Layers:
             return replace(operation, masked=not operation.log)
         self._masked.update(node.proto.output)
         return operation
+
+    def _count(self, node: Node, operation: ops.Operation) -> None:
+        if len(self.made) >= MAX_LAYERS:
+            node.refuse_size(
+                f"it makes layer {len(self.made) + 1:,}, and the limit is {MAX_LAYERS:,}"
+            )
+        if isinstance(operation, ops.Resample):
+            self._taps += sum(taps.positions.size for taps in operation.axes)
+            node.check_taps(self._taps)
 
     def _checked(self, node: Node, result: Result) -> Result:
         if result.batch and node.samples == 1 and result.shape[result.batch.axis] != 1:

@@ -9,6 +9,7 @@ from bapipe_hls._graph.graph import LARGEST_INTEGER
 
 MAX_FILE_BYTES = 2**31  # protobuf's own
 MAX_NODES = 200_000
+MAX_LAYERS = 2**15
 MAX_RANK = 16
 MAX_AXIS = LARGEST_INTEGER
 MAX_VALUES = 2**30  # in one tensor
@@ -17,6 +18,7 @@ MAX_FILLED_VALUES = 2**28  # in all the tensors that repeat a value, as Constant
 MAX_COPIED_VALUES = 2**32  # in all the tensors that an exporter merged with another
 MAX_FOLDED_BYTES = 2**30  # in all the constants that are computed on import
 MAX_FOLDING_STEPS = 2**35
+MAX_TAPS = 2**22  # in all the tables that say where Resize, Pad and Tile find their values
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph.operations import Operation
 from bapipe_hls._graph.weights import Shape
+from bapipe_hls._onnx.limits import MAX_TAPS
 from bapipe_hls._onnx.roles import OTHER, Use
 from bapipe_hls._onnx.values import Activation, Array, BatchAxis, Known, Value
 
@@ -67,6 +68,10 @@ class Node:
     def refuse_size(self, reason: str) -> NoReturn:
         """Past a limit, the import ends at once."""
         raise InputError(f"Node {self.name!r} ({self.proto.op_type}): {reason}.")
+
+    def check_taps(self, count: int) -> None:
+        if count > MAX_TAPS:
+            self.refuse_size(f"its tables need {count:,} places, and the limit is {MAX_TAPS:,}")
 
     def refuse_mixing(self, action: str) -> NoReturn:
         raise NodeError(self, f"it {action} the batch, and samples must stay apart", True)

@@ -63,13 +63,14 @@ class Parameters:
         learnable = changes or settled is None or settled.role is Role.TRAINED
         return Known(name, array, Weight.of(name, array.shape), learnable, changes=changes)
 
-    def _count(self, name: str, array: Array) -> None:
-        """A tensor that repeats its values takes no memory here, but does when it is trained."""
-        if array.size > compact(array).size:
-            self._filled_values += array.size
+    def _count(self, name: str, array: Array, samples: int = 1) -> None:
+        """A tensor that repeats its values takes no memory here, and a mask little, but a device
+        holds each value as float32."""
+        if array.size > compact(array).size or array.dtype.kind == "b":
+            self._filled_values += array.size // samples
         if self._filled_values > MAX_FILLED_VALUES:
             raise InputError(
-                f"With {name!r}, the tensors that it fills or expands have "
+                f"With {name!r}, its masks and the tensors that it fills have "
                 f"{self._filled_values:,} values, and the limit is {MAX_FILLED_VALUES:,}."
             )
 
@@ -165,7 +166,7 @@ class Parameters:
 
     def _check(self, name: str, array: Array, verdict: Verdict, use: Use, node: Node) -> None:
         if not self.is_stored(name):
-            self._count(name, array)
+            self._count(name, array, node.samples)
         is_weight = verdict.role is Role.TRAINED or use.kind in (Kind.WEIGHT, Kind.STATISTIC)
         if array.dtype.kind not in "biuf" or (is_weight and array.dtype != np.float32):
             node.refuse(f"{name!r} is {array.dtype}. Export the model in float32")

@@ -95,7 +95,7 @@ def _explore(subject: Subject, request: Request) -> Exploration:
                 _pruned(subject, request, found), runners_up(found, found, settings), None
             )
         return Exploration(None, (), frugal)
-    return Exploration(None, (), workloads[-1])
+    return Exploration(None, (), workloads[-1] if workloads else frugal)
 
 
 def _whole(

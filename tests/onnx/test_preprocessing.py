@@ -7,6 +7,7 @@ import torch
 from sklearn import decomposition, preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.random_projection import GaussianRandomProjection
@@ -77,7 +78,7 @@ def test_the_gradient_is_the_estimators_own_on_the_transformed_data(name, tmp_pa
     )
 
 
-@pytest.mark.parametrize("kind", ["regressor", "three classes"])
+@pytest.mark.parametrize("kind", ["regressor", "two classes", "three classes"])
 def test_other_estimators_train_on_their_own_loss(kind, tmp_path):
     steps = [StandardScaler(), PCA(5), MinMaxScaler(), decomposition.TruncatedSVD(3)]
     if kind == "regressor":
@@ -93,9 +94,13 @@ def test_other_estimators_train_on_their_own_loss(kind, tmp_path):
         y = y[:, None].astype(np.float32)
         loss = functional.mse_loss(features @ w + b, torch.tensor(y))
     else:
-        w, b = own = leaves(estimator.coef_.T, estimator.intercept_)
-        scores = functional.pad(features @ w + b, (int(kind == "two classes"), 0))
+        w, b = estimator.coef_.T, estimator.intercept_
+        if kind == "two classes":  # skl2onnx gives each class a column, and normalises the sigmoids
+            w, b = np.hstack([-w, w]), np.hstack([-b, b])
+        w, b = own = leaves(w, b)
+        scores = functional.logsigmoid(features @ w + b) if len(b) == 2 else features @ w + b
         loss = functional.cross_entropy(scores, torch.tensor(y))
+        assert loss.item() == pytest.approx(log_loss(y, pipeline.predict_proba(X)), rel=1e-5)
     loss.backward()
     plan = forced_plan(model, 24, 12, loss="mse" if kind == "regressor" else "cross-entropy")
     with interpreted(plan) as run:

@@ -2,14 +2,12 @@
 
 import itertools
 import re
-import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._onnx import evaluation, structure
 from bapipe_hls._onnx.importer import import_graph
 from support.graphs import ints, node, normal, small_mlp, write_graph
 
@@ -112,45 +110,6 @@ CASES = {
 def test_graphs(cause, tmp_path):
     nodes, tensors = CASES[cause]
     assert cause in refusal(write_graph(tmp_path / "m.onnx", nodes, [1, 6], W | tensors))
-
-
-HUGE = {
-    "a filled tensor": [node("ConstantOfShape", ["big"], ["c"]), node("Add", ["h", "c"], ["y"])],
-    "an activation": [node("Expand", ["h", "wide"], ["y"])],
-    "a tiled constant": [node("Tile", ["w", "big"], ["c"]), node("Add", ["h", "c"], ["y"])],
-    "a range": [node("Range", ["one", "far", "one"], ["c"]), node("Gather", ["h", "c"], ["y"])],
-    "doubling": [
-        *(node("Concat", [f"d{i}", f"d{i}"], [f"d{i + 1}"], axis=i % 2) for i in range(40)),
-        node("Add", ["h", "d40"], ["y"]),
-    ],
-}
-
-
-@pytest.mark.parametrize("name", HUGE)
-def test_sizes_past_the_limits_are_refused_before_they_are_allocated(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_FOLDED_BYTES", 2**23)
-    tensors = {"big": ints(2**20, 2**20), "wide": ints(2**20, 2**20, 1, 6), "d0": ints(0)[None]}
-    tensors |= {"one": np.array(1), "far": np.array(2**40)}
-    path = write_graph(tmp_path / "m.onnx", [PRODUCT, *HUGE[name]], [1, 6], W | tensors)
-    tracemalloc.start()
-    message = refusal(path)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert "the limit is" in message
-    assert peak < 2**27
-
-
-def test_declared_sizes_and_node_counts_past_the_limits(mlp_file, monkeypatch):
-    proto = onnx.load(mlp_file)
-    with monkeypatch.context() as patch:
-        patch.setattr(structure, "MAX_NODES", 2)
-        assert "3 nodes, and the limit is 2" in refusal(mlp_file)
-    proto.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 2**40
-    onnx.save(proto, mlp_file)
-    assert "input 'x' has" in refusal(mlp_file)
-    proto.graph.initializer[0].dims[:] = [2**20, 2**20]
-    onnx.save(proto, mlp_file)
-    assert "'w1' has 1,099,511,627,776 values" in refusal(mlp_file)
 
 
 @pytest.mark.parametrize("location", ["../outside.bin", "{folder}/outside.bin", "link.bin"])

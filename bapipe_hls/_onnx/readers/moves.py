@@ -130,7 +130,7 @@ def tile(node: Node) -> Reading:
     result = Result(tuple(n * size for n, size in zip(repeats, x.shape, strict=True)), x.batch)
     if all(x.shape[axis] == 1 for axis in counts):
         return Reading(ops.Expand(), [Claim(0)], [result])
-    taps = (_repeating(a, x.shape[a], 0, (n - 1) * x.shape[a], "wrap") for a, n in counts.items())
+    taps = (_repeating(node, a, 0, (n - 1) * x.shape[a], "wrap") for a, n in counts.items())
     return Reading(ops.Resample(tuple(taps)), [Claim(0)], [result])
 
 
@@ -237,7 +237,7 @@ def pad(node: Node) -> Reading:
     result = Result(tuple(size + sum(w) for size, w in zip(x.shape, by_axis, strict=True)), x.batch)
     mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"])
     if mode != "constant":
-        taps = (_repeating(axis, x.shape[axis], *pair, mode) for axis, pair in widths.items())
+        taps = (_repeating(node, axis, *pair, mode) for axis, pair in widths.items())
         return Reading(ops.Resample(tuple(taps)), [Claim(0)], [result])
     if node.has(2) and math.prod(node.input(2).shape) != 1:
         node.refuse("it must fill with one value")
@@ -245,7 +245,9 @@ def pad(node: Node) -> Reading:
     return Reading(ops.Pad(by_axis), [Claim(0), fill], [result])
 
 
-def _repeating(axis: int, size: int, before: int, after: int, mode: str) -> ops.Taps:
+def _repeating(node: Node, axis: int, before: int, after: int, mode: str) -> ops.Taps:
+    size = node.input(0).shape[axis]
+    node.check_taps(before + size + after)
     kept = np.arange(max(-before, 0), size - max(-after, 0))
     positions = np.pad(kept, (max(before, 0), max(after, 0)), mode)[None]  # type: ignore[call-overload]
     return ops.Taps(axis, positions, np.ones(positions.shape))

@@ -86,6 +86,7 @@ def _taps(node: Node, axis: int, scale: float, new: int) -> ops.Taps:
             "ONNX and onnxruntime disagree on align_corners where a scale gives no whole size. "
             "Give it sizes instead"
         )
+    node.check_taps(new)
     places = _COORDINATES[coordinates](np.arange(new, dtype=float), scale, old, new)
     if mode == "nearest":
         # A scale is rounded to float32, which must not move a place across a tie.
@@ -101,6 +102,7 @@ def _interpolated(
 ) -> tuple[Array, Array]:
     stretch = min(scale, 1) if node.attribute("antialias", 0) else 1
     reach = math.ceil((1 + cubic) / stretch)
+    node.check_taps(2 * reach * len(places))
     positions = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
     d = np.abs(positions - places) * stretch
     if cubic:  # Keys's kernel
