@@ -21,9 +21,9 @@ _FAST_LEVELS = ("3", "2")
 # A checked kernel runs each action about once. With -Og it compiles in half the time and runs at a
 # quarter of the speed, which pays up to about this many cycles times the array's size.
 _BRIEF_WORK = 10**9
-# No flag tunes the compiler's passes, and none allows AVX-512: given both, g++ 12 has stored aligned
-# vectors to stack slots that it had not aligned. With one level for all processors from AVX2 up,
-# users also run the same instructions as the tests.
+# No flag tunes the compiler's passes, and none allows AVX-512: given both, g++ 12 has stored
+# aligned vectors to stack slots that it had not aligned. With one level for all processors from
+# AVX2 up, users also run the same instructions as the tests.
 _LEVEL = "-march=x86-64-v3"
 _LEVEL_FEATURES = ("AVX2", "BMI", "BMI2", "F16C", "FMA", "LZCNT", "MOVBE", "XSAVE")
 _OUTPUT = "kernel.so"
