@@ -41,7 +41,8 @@ def test_a_restart_goes_on_from_the_checkpoint_to_the_same_weights(tmp_path, mon
     options = "--checkpoint saved --checkpoint-every 2 --resume -o found.onnx"
     run = Run(tmp_path, f"dies_once {TRAIN} {options}", launcher)
     errors = run.end()
-    assert errors.count("has no checkpoint yet") == errors.count("resuming after step 2") == 1
+    resumed = re.findall("resuming after step [23]", errors)  # 3, if rank 0 had a copy to save
+    assert errors.count("has no checkpoint yet") == len(resumed) == 1
     assert json.loads(run.output)["steps"] == 7
     assert (tmp_path / "found.onnx").read_bytes() == (tmp_path / "expected.onnx").read_bytes()
 
