@@ -275,7 +275,7 @@ class Builder:
         """Their sum over the samples and more, each sample's by its share. It has no gradient."""
         out, shares = self.reduce(note, axes, Op.SQUARE, x), self.shares_of(x)
         self.recorded[-1] = replace(
-            self.recorded[-1], shares=shares and spread_over(shares, x.shape)
+            self.recorded[-1], shares=spread_over(shares, x.shape) if shares else None
         )
         return self.detached(out)
 
@@ -283,7 +283,7 @@ class Builder:
         """x * scale + offset. `statistics` are minus x's mean, and one over its deviation."""
         out, shares = self.fma("normalise", x, scale, offset), self.shares_of(x)
         mean, inverse = (spread_over(view, out.shape) for view in statistics)
-        taken = Statistics(mean, inverse, shares and spread_over(shares, out.shape))
+        taken = Statistics(mean, inverse, spread_over(shares, out.shape) if shares else None)
         self.recorded[-1] = replace(self.recorded[-1], standardises=taken)
         return out
 

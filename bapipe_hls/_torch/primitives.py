@@ -139,7 +139,7 @@ class _Machine:
             return c * survivors(self._mode, salt, ratio, samples, elements)
         values = _FUNCTIONS[primitive.op](a, b, c)
         if primitive.standardises:
-            negated_mean, inverse = (self.read(x, extents) for x in primitive.standardises)
+            negated_mean, inverse = (self.read(x, extents) for x in primitive.standardises[:2])
             return values - _through_statistics(a, b, negated_mean, inverse)
         return values
 

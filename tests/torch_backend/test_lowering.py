@@ -110,8 +110,7 @@ def test_dropout_masks_are_the_kernels(seed, tmp_path):
             assert_match(torch_gradients(backend, plan, x, y, seed)[1], expected)
 
 
-@pytest.mark.usefixtures("no_lowerings")
-def test_every_kind_of_primitive(tmp_path):
+def test_every_kind_of_primitive(request):
     """What the cases above leave out: statistics, masks, tables, and the remaining functions."""
 
     def body(m, words):
@@ -124,6 +123,7 @@ def test_every_kind_of_primitive(tmp_path):
     module = models.Function(body, embedding=nn.Embedding(7, 5, padding_idx=2), **parts)
     words, y = torch.randint(7, (8, 6)), torch.randint(3, (8,))
     plan = forced_plan(bp.from_torch(module, words), 8, 4)
+    request.getfixturevalue("no_lowerings")
     with on_torch(plan) as backend, interpreted(plan) as reference:
         loss, gradients = torch_gradients(backend, plan, words, y, seed=-5)
         expected_loss, expected = pipeline_gradients(reference, plan, words, y, seed=-5)
