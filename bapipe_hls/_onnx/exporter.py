@@ -62,6 +62,11 @@ class Exporter:
         self.from_tensorflow = proto.producer_name == "tf2onnx"
         self.from_scikit_learn = proto.producer_name == "skl2onnx"
         self.is_dynamo = bool(self.kinds or (self.from_torch and graph.metadata_props))
+        self._has_training_batchnorm = self.from_torch and any(
+            self._is_training(node) and any(x.endswith("running_mean") for x in node.input)
+            for node in graph.node
+            if node.op_type == "BatchNormalization"
+        )
         self.confirmed_ties: set[str] = set()
         self._aliases: dict[str, list[str]] = {}
         for alias, name in self.record.state.items() if self.record else ():
@@ -113,8 +118,14 @@ class Exporter:
         return node.op_type == "Identity" and self.call(node)[0] == "detach"
 
     def holds_statistics(self, node: onnx.NodeProto) -> bool:
-        """`from_torch` exports in training mode, so any other BatchNorm was meant to be held."""
-        return self.record is not None and self.call(node)[0].endswith("no_training")
+        """In an export of a module that was training, any other BatchNorm was meant to be held."""
+        if self.record is not None:
+            return self.call(node)[0].endswith("no_training")
+        return self._has_training_batchnorm and not self._is_training(node)
+
+    def _is_training(self, node: onnx.NodeProto) -> bool:
+        """The legacy exporter gives it the new statistics as outputs, and dynamo cites the call."""
+        return len(node.output) > 1 or self.call(node)[0].endswith("_functional")
 
     def module_of(self, node: onnx.NodeProto) -> str:
         scopes = re.findall(r"'(.*?)'", _metadata(node.metadata_props, _SCOPES))

@@ -142,10 +142,10 @@ def _untie(
     name: str, owners: Mapping[Place, Hashable], exporter: Exporter, repairs: Repairs, names: Names
 ) -> None:
     own, found = exporter.folded_from.get(name, [name]), list(owners.values())
-    keeper = next((x for x in found if x in own), None)
+    keeper: Hashable = next((x for x in found if x in own), None)
     if not any(isinstance(x, str) for x in found):
         keeper = found[0]
-    made = {None: name, keeper: name}
+    made: dict[Hashable, str] = {None: name, keeper: name}
     for place, owner in owners.items():
         if owner not in made:
             wanted = name

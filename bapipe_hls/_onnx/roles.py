@@ -56,7 +56,7 @@ _LEARNED_NAME = re.compile(
     r"|\.[wb]_\d+$",  # Paddle
     re.I,
 )
-_FIXED_NAME = re.compile(r"(^|[._/])(mean|std|var|variance|mask)$", re.I)
+_FIXED_NAME = re.compile(r"(^|(?<!log)[._/])(mean|std|var|variance|mask)$", re.I)
 _SAMPLED_ROWS, _WIDEST = 16, 2**16  # of a table of positions
 
 

@@ -68,7 +68,7 @@ def check_counts(graph: onnx.GraphProto) -> None:
     nodes = len(graph.node)
     if nodes <= MAX_NODES:
         nodes = sum(1 for _ in nested_nodes(graph))
-    tensors = max(map(len, (graph.initializer, graph.input, graph.output)))
+    tensors = max(len(graph.initializer), len(graph.input), len(graph.output))
     for count, what in ((nodes, "nodes"), (tensors, "stored tensors, inputs or outputs")):
         if count > MAX_NODES:
             raise InputError(f"It has {count:,} {what}, and the limit is {MAX_NODES:,}.")

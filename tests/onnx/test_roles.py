@@ -191,6 +191,37 @@ def test_buffers_and_constants_are_frozen_with_a_reason(options, tmp_path):
     assert doubts == ([] if options else [True])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        DYNAMO | {"optimize": False},
+        LEGACY | {"training": torch.onnx.TrainingMode.PRESERVE, "do_constant_folding": False},
+    ],
+    ids=["dynamo", "legacy"],
+)
+def test_a_batchnorm_that_alone_was_in_evaluation_mode_stays_so(options, tmp_path):
+    module = models.seeded(
+        lambda: nn.Sequential(
+            nn.Linear(4, 4), nn.BatchNorm1d(4).eval(), nn.Tanh(), nn.BatchNorm1d(4), nn.Tanh()
+        )
+    )
+    model = models.export(module, (4,), tmp_path / "m.onnx", **options)
+    module[1].eval()
+    plan, (x, y) = forced_plan(model, 16, 16), random_data(module, (4,), 16)
+    with interpreted(plan) as pipeline:
+        assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 16)[1])
+
+
+def test_a_log_std_is_no_statistic(tmp_path):
+    module = models.Function(
+        lambda m, x: m.fc(x) * m.log_std.exp() / m.data_std,
+        fc=nn.Linear(4, 4),
+        log_std=nn.Parameter(torch.randn(4)),
+    )
+    module.register_buffer("data_std", torch.rand(4) + 1)
+    assert inspected(exported(module, (4,), tmp_path, {})).frozen == ["data_std"]
+
+
 def test_options_overrule_the_guess(tmp_path):
     module = models.seeded(Buffers)
     module.drop.p = 0
