@@ -201,6 +201,8 @@ class _Arithmetic(TorchDispatchMode):
             return args[0].fill_(1)
         if function is _aten.native_dropout.default and args[2] is not False:
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
+        if function is _aten.native_batch_norm_backward.default:  # it misreads some strides
+            args = (*(x.clone(memory_format=torch.contiguous_format) for x in args[:2]), *args[2:])
         if self._double and not function.is_view:
             written = args[: function._schema.is_mutable]
             args = (*written, *tree_map_only(Tensor, _widened, args[len(written) :]))

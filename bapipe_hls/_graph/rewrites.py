@@ -19,6 +19,20 @@ def sources_of(graph: Graph) -> list[list[int]]:
     ]
 
 
+def with_exact_quotients(graph: Graph) -> Graph:
+    """The kernels may divide by multiplying with a reciprocal. That can fall just short of a whole
+    number, so a quotient that is then rounded must come from the divider."""
+    rounding = [ops.Map(name) for name in ("Ceil", "Floor", "Round", "Truncate")]
+    rounded = {x for layer in graph.layers if layer.operation in rounding for x in layer.inputs}
+    layers = (
+        replace(layer, operation=ops.Map("ExactDiv"))
+        if layer.operation == ops.Map("Div") and layer.outputs[0] in rounded
+        else layer
+        for layer in graph.layers
+    )
+    return replace(graph, layers=tuple(layers))
+
+
 def reordered(graph: Graph, order: Sequence[int]) -> Graph:
     file_order = graph.file_order or tuple(layer.name for layer in graph.layers)
     return replace(graph, layers=tuple(graph.layers[i] for i in order), file_order=file_order)

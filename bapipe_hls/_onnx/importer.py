@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._graph.graph import Argument, Graph, Port
+from bapipe_hls._graph.rewrites import with_exact_quotients
 from bapipe_hls._graph.weights import Role, Shape
 from bapipe_hls._onnx.inputs import Inputs, UnequalBatchesError
 from bapipe_hls._onnx.model import Model
@@ -58,7 +59,8 @@ def checked_graph(
                     "Each input needs an axis of samples, and only BatchNorm may mix them."
                 )
             raise InputError("\n".join(lines))
-        return replace(graph_of(model._source, trace), arguments=_arguments(model))
+        graph = with_exact_quotients(graph_of(model._source, trace))
+        return replace(graph, arguments=_arguments(model))
 
 
 def _arguments(model: Model) -> tuple[Argument, ...]:

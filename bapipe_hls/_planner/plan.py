@@ -14,7 +14,7 @@ from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan_file import read_plan, write_plan
 from bapipe_hls._planner.pools import pool_warnings
 from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.subjects import misfit_loss
+from bapipe_hls._planner.subjects import misfit_recipe
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._profiles.measured import Run
 from bapipe_hls._recipe import BATCHNORM_SAMPLES
@@ -50,7 +50,7 @@ class Plan:
         if graph is None:
             return ()
         warnings = graph.warnings
-        if fault := misfit_loss(graph, recipe):  # only a stored plan can have it
+        if fault := misfit_recipe(graph, recipe):  # only a stored plan can have it
             warnings += (fault,)
         if trains_batchnorm(graph, recipe) and samples < min(BATCHNORM_SAMPLES, recipe.batch):
             warnings += (

@@ -20,7 +20,7 @@ from bapipe_hls._planner.refusal import last_resort
 from bapipe_hls._planner.request import Request
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.smaller_steps import smaller_steps
-from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_loss, subject_for
+from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_recipe, subject_for
 from bapipe_hls._planner.workload import Subject
 from bapipe_hls._primitives.network import trains_batchnorm
 from bapipe_hls._primitives.views import ceil_div, divisors
@@ -86,7 +86,7 @@ def plan(
         streams = devices.has_fpgas and any(map(devices.all_stream, choices))
         check_schedule(schedule := str(schedule).lower(), model, streams)
     graph = graph_for(model, recipe)
-    if graph and (fault := misfit_loss(graph, recipe)):
+    if graph and (fault := misfit_recipe(graph, recipe)):
         raise InputError(fault)
     runs = []
     if profile:

@@ -39,8 +39,15 @@ def graph_for(model: Model, recipe: Recipe) -> Graph | None:
     return graph
 
 
-def misfit_loss(graph: Graph, recipe: Recipe) -> str | None:
-    """Why the loss does not suit the model's output, if it does not."""
+def misfit_recipe(graph: Graph, recipe: Recipe) -> str | None:
+    """Why the model would not train soundly by that recipe, if it would not."""
+    stuck = [name for name, tracking in graph.trackings.items() if tracking.kept == 1]
+    if stuck and recipe.batchnorm == "train":
+        return (
+            f"The running statistics of BatchNorm {stuck[0]!r} would never move, so predictions "
+            "would use stale ones. An export of momentum=None is like that. Give it a momentum "
+            "such as 0.1 and export again, or use --batchnorm frozen."
+        )
     if recipe.loss != "cross-entropy" or not ends_in_sigmoid(graph):
         return None
     return (

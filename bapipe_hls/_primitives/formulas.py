@@ -187,6 +187,7 @@ _FORMULAS: dict[str, Any] = {
     "Elu": _selu,
     "Equal": lambda u, a, b: u.if_equal(a, b, 1.0),
     "Erf": _erf,
+    "ExactDiv": lambda u, a, b: u.divide(a, b),
     "Exp": lambda u, x: u.apply(Op.EXP, x),
     "Floor": _floor,
     "Gelu": _gelu,

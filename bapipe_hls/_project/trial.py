@@ -15,7 +15,18 @@ from bapipe_hls._reference.samples import random_batch, random_values
 from bapipe_host.manifest import Manifest
 
 # These are undefined or overflow for some values.
-_PARTIAL = ("Div", "Exp", "Log", "Modulo", "Pow", "Reciprocal", "Remainder", "Sqrt", "WholeDiv")
+_PARTIAL = (
+    "Div",
+    "ExactDiv",
+    "Exp",
+    "Log",
+    "Modulo",
+    "Pow",
+    "Reciprocal",
+    "Remainder",
+    "Sqrt",
+    "WholeDiv",
+)
 _LARGEST = 1e30
 
 

@@ -45,6 +45,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Elu": functional.elu,
     "Equal": _truth(torch.eq),
     "Erf": torch.erf,
+    "ExactDiv": torch.div,
     "Exp": torch.exp,
     "Floor": torch.floor,
     "Gelu": functional.gelu,

@@ -68,6 +68,12 @@ def rounding():
     return computing(body)
 
 
+def whole_quotients():
+    """41 times its float32 reciprocal is less than 1."""
+    module = Function(lambda m, x: m.fc((x / 41).floor() + (x / 41).long()), fc=nn.Linear(5, 3))
+    return module, 41 * torch.randint(-4, 5, (8, 5)).float()
+
+
 def product_function():
     """Its backward pass is no factor, but it is the derivative."""
 
@@ -137,6 +143,7 @@ def least_float_as_mask():
     [
         binary_weights,
         rounding,
+        whole_quotients,
         product_function,
         without_gradient,
         held_in_a_module_that_trains,
@@ -329,6 +336,14 @@ def test_rounding_raises_no_alarm(monkeypatch):
     monkeypatch.setattr(proof, "_in_float64", lambda *_: None)
     with pytest.raises(bp.InputError, match="would not train"):
         bp.from_torch(module, x)
+
+
+def test_torchs_own_fault_on_one_image_with_its_channels_last_raises_no_alarm():
+    def body(m, x):
+        return m.norm(m.fc(x).transpose(1, 2).unsqueeze(-1)).tanh().flatten(1)
+
+    module = Function(body, fc=nn.Linear(2, 3), norm=nn.BatchNorm2d(3))
+    assert isinstance(bp.from_torch(module, torch.randn(1, 12, 2)), bp.Model)
 
 
 class Keyed(nn.Module):

@@ -112,3 +112,11 @@ def test_the_default_plan_reaches_torchs_accuracy_on_digits(tmp_path):
     theirs = np.mean(module.eval()(torch.from_numpy(held_x)).argmax(1).numpy() == held_y)
     assert theirs > 0.96
     assert ours >= theirs - 0.01
+
+
+def test_statistics_that_would_never_move_are_refused(tmp_path):
+    module = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4, momentum=0.0), nn.Linear(4, 3))
+    model = models.export(module, (6,), tmp_path / "m.onnx")
+    with pytest.raises(bp.InputError, match="would never move"):
+        bp.plan(model, "cpu", batch=16)
+    assert bp.plan(model, "cpu", batch=16, batchnorm="frozen").warnings == ()
