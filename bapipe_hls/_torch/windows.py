@@ -61,7 +61,8 @@ def _convolve(
             widths = [width for width in reversed(padding) for _ in range(2)]
             images, padding = functional.pad(images, widths), [0] * len(window)
         if max(sizes) == 1 and max(strides) > 1:
-            images = images[(..., *(slice(None, None, stride) for stride in strides))]
+            steps = (slice(None, None, stride) for stride in (1, 1, *strides))
+            images = images[tuple(steps)]
             strides = [1] * len(window)
     return _CONV[len(sizes)](images, filters, bias, strides, padding, dilations, groups)
 
