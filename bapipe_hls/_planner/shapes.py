@@ -69,7 +69,12 @@ class Best(NamedTuple):
 
     def or_better(self, other: "Best") -> "Best":
         better = other.score < self.score
-        return Best._make(np.where(better, x, y) for x, y in zip(other, self, strict=True))
+        return Best(
+            np.where(better, other.score, self.score),
+            np.where(better, other.seconds, self.seconds),
+            np.where(better, other.shape, self.shape),
+            np.where(better, other.recomputes, self.recomputes),
+        )
 
 
 def passes_for(holding: Holding) -> list[Passes]:
@@ -159,8 +164,9 @@ class SiteOptions:
                 growth = logic_of(self.shapes[index], Extras()).lut / smallest
                 score = seconds * (1 + _SIZE_PENALTY * np.log2(growth))
                 better = score < best.score
-                for table, value in zip(best, (score, seconds, index), strict=False):
-                    np.copyto(table, np.asarray(value), where=better)
+                np.copyto(best.score, score, where=better)
+                np.copyto(best.seconds, seconds, where=better)
+                best.shape[better] = index
             self._best[key] = best
         return self._best[key]
 
