@@ -23,9 +23,9 @@ FPGAS = {"4xvcu118": 1.0, "2xvcu129+2xvcu118": 1.05, "4xvcu129": 1.14}  # with t
 GNMT_SAMPLES, MOST_LAYERS = 32, 1024
 
 
-def best(model: bp.Model, devices: int, batch: int, **options: Any) -> bp.Plan | None:
+def best(model: bp.Model, cluster: str, batch: int, **options: Any) -> bp.Plan | None:
     try:
-        return bp.plan(model, f"{devices}xv100", batch=batch, **options)
+        return bp.plan(model, cluster, batch=batch, **options)
     except bp.InputError as error:
         if "does not fit" not in str(error):
             raise
@@ -38,7 +38,13 @@ def speed_ups(models: dict[str, bp.Model]) -> None:
         for devices in (4, 8):
             for link_name, link in LINKS.items():
                 plans = [
-                    best(model, devices, SAMPLES_A_DEVICE[name] * devices, link=link, schedule=x)
+                    best(
+                        model,
+                        f"{devices}xv100",
+                        SAMPLES_A_DEVICE[name] * devices,
+                        link=link,
+                        schedule=x,
+                    )
                     for x in (None, "dp", "gpipe")
                 ]
                 ours, *others = (bp.simulate(plan) for plan in plans if plan)
@@ -68,7 +74,7 @@ def capacities(folder: Path) -> None:
         batch = GNMT_SAMPLES * 2 * devices
         return largest(
             lambda layers: (
-                best(model(layers), devices, batch, micro_batches=2 * devices, **options)
+                best(model(layers), f"{devices}xv100", batch, micro_batches=2 * devices, **options)
                 is not None
             )
         )
@@ -83,22 +89,22 @@ def capacities(folder: Path) -> None:
 def on_fpgas(folder: Path) -> None:
     """Memory is that of the fullest stage, on chip and in DRAM."""
     model = bp.load(resnet50(folder / "resnet50.onnx"))
-    print("| Cluster | Schedule | Images/s | Speed-up | Memory saving | Least on chip | Paper |")
-    for cluster, gain in FPGAS.items():
-        plans = (
-            bp.plan(model, cluster, batch=128, link="aurora", spill_weights=True, schedule=x)
-            for x in ("dp", "fbp-as", None)
-        )
-        results = list(map(bp.simulate, plans))
-        sizes = [max(x.peak_memory_bytes + (x.dram_bytes or 0) for x in y.stages) for y in results]
-        for result, size in zip(results, sizes, strict=True):
-            speed_up = results[0].step_seconds / result.step_seconds
+    print("| Cluster | Schedule | Images/s | Fullest stage, GB | Least on chip |")
+    for cluster in FPGAS:
+        for schedule in ("dp", "fbp-as", None):
+            plan = best(model, cluster, 128, link="aurora", spill_weights=True, schedule=schedule)
+            if plan is None:
+                print(f"| {cluster} | {schedule} | does not fit | | |", flush=True)
+                continue
+            result = bp.simulate(plan)
+            size = max(x.peak_memory_bytes + (x.dram_bytes or 0) for x in result.stages)
             on_chip = min(stage.weights_on_chip or 0 for stage in result.stages)
             print(
-                f"| {cluster} | {result.schedule} | {result.samples_per_second:.0f} | "
-                f"{speed_up:.2f} | {sizes[0] / size:.2f} | {on_chip:.0%} | {gain:.2f} |",
+                f"| {cluster} | {result.schedule} | {result.samples_per_second:.1f} | "
+                f"{size / 1e9:.2f} | {on_chip:.0%} |",
                 flush=True,
             )
+    print(f"The paper's speed-ups of FBP-AS over data parallelism: {FPGAS}")
 
 
 def on_gpus(folder: Path) -> None:
