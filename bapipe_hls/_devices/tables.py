@@ -1,6 +1,5 @@
 """The tables of board and cluster files: read as people save them, and checked with hints."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from bs4.dammit import UnicodeDammit
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from bapipe_hls._devices.units import parse_rate, parse_seconds, parse_size
@@ -77,11 +77,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def parse_toml(content: bytes) -> dict[str, Any]:
     """Keys come back in small letters, with underscores."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     text = "\n".join(text.replace("\xa0", " ").splitlines())
     if key := _LONG_KEY.search(text):
         line = 1 + text.count("\n", 0, key.start())

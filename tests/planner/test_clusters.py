@@ -90,6 +90,20 @@ def test_files_saved_on_windows_in_other_letter_case(encoding, folder):
     assert parse_cluster(folder / "LAB.TOML") == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("title", ["B\xfcro", "5 \xb5s", "\xbd\xb0\xb1\xa7", "\u2019 \u20ac"])
+def test_a_short_files_text_comes_back_as_it_was_typed(title, encoding, tmp_path):
+    (tmp_path / "mine.toml").write_text(f'base = "u50"\ntitle = "{title}"', encoding)
+    assert parse_cluster(tmp_path / "mine.toml").devices[0].title == title
+
+
+def test_utf_8_is_never_taken_for_windows_1252(tmp_path):
+    """Detectors that go by statistics take these rare characters for it."""
+    title = "\u5580\u7a98\u79fd\u62cc" * 4
+    (tmp_path / "mine.toml").write_text(f'base = "u50"\ntitle = "{title}"', "utf-8")
+    assert parse_cluster(tmp_path / "mine.toml").devices[0].title == title
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
