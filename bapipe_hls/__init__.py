@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bapipe_hls._codegen.project import generate
     from bapipe_hls._errors import BapipeError, InputError, PlanWarning, RunError
-    from bapipe_hls._export import from_torch
-    from bapipe_hls._onnx.model import Model, load
+    from bapipe_hls._from_torch import from_torch
+    from bapipe_hls._frontend.model import Model, load
     from bapipe_hls._planner.plan import Plan, load_plan
     from bapipe_hls._planner.planning import plan
     from bapipe_hls._planner.simulation import simulate
-    from bapipe_hls._project.project import generate
     from bapipe_hls._training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -37,14 +37,14 @@ __all__ = [
 _MODULES = {
     "BapipeError": "_errors",
     "InputError": "_errors",
-    "Model": "_onnx.model",
+    "Model": "_frontend.model",
     "Plan": "_planner.plan",
     "PlanWarning": "_errors",
     "RunError": "_errors",
     "Trainer": "_training.trainer",
-    "from_torch": "_export",
-    "generate": "_project.project",
-    "load": "_onnx.model",
+    "from_torch": "_from_torch",
+    "generate": "_codegen.project",
+    "load": "_frontend.model",
     "load_plan": "_planner.plan",
     "plan": "_planner.planning",
     "simulate": "_planner.simulation",

@@ -17,10 +17,10 @@ from pathlib import Path
 import onnx
 
 import bapipe_hls as bp
-from bapipe_hls._emulation.compiler import build_all
+from bapipe_hls._backends.emulator.compiler import build_all
+from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._planner.breakdown import dsp_shares
 from bapipe_hls._planner.design import Design
-from bapipe_hls._project.sources import kernel_sources
 from full_size import gnmt, vgg16
 
 RESNET50 = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"

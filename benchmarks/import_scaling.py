@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
-from bapipe_hls._onnx.importer import import_graph
+from bapipe_hls._frontend.importer import import_graph
 
 WIDTH, BLOCKS = 4, 1000
 node = helper.make_node

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bapipe_hls._onnx.readers.registry import OPERATORS, Family
+from bapipe_hls._frontend.readers.registry import OPERATORS, Family
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 _HEADER = "| Kind | Operators |\n|---|---|\n"

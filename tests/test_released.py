@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import bapipe_hls as bp
-from bapipe_hls._devices.cluster_spec import parse_cluster
+from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._report.measured import read_measured
 from bapipe_hls._training.checkpoint import read_checkpoint
 from bapipe_hls._training.data_file import read_data

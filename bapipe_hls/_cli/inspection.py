@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from bapipe_hls._cli.terminal import say, say_json, say_table
+from bapipe_hls._frontend.inspection import Inspection, TensorReport
 from bapipe_hls._graph.weights import Role
-from bapipe_hls._onnx.inspection import Inspection, TensorReport
 from bapipe_hls._text import listed
 
 

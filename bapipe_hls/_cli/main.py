@@ -96,7 +96,7 @@ def inspect(
     Example: bapipe inspect net.onnx
     """
     from bapipe_hls._cli.inspection import show_inspection
-    from bapipe_hls._onnx import inspection
+    from bapipe_hls._frontend import inspection
 
     with working("Reading"):
         shapes = named_shapes(input_shape)

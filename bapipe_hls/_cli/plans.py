@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from bapipe_hls._cli.terminal import say, say_json, say_table, tell
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._cluster.units import format_size
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from bapipe_hls._cli.terminal import say, say_json, say_table
-from bapipe_hls._devices.board import Processor
-from bapipe_hls._devices.catalogue import known_boards, known_devices
+from bapipe_hls._cluster.board import Processor
+from bapipe_hls._cluster.catalogue import known_boards, known_devices
 from bapipe_hls._verify.comparison import TOLERANCE
 from bapipe_hls._verify.verify import Verification
 

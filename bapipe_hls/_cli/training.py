@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bapipe_hls._backends.emulator.compiler import find_compiler
 from bapipe_hls._cli.plans import show_plan
 from bapipe_hls._cli.progress import showing_progress
 from bapipe_hls._cli.terminal import say, tell, working
+from bapipe_hls._codegen.project import generate
 from bapipe_hls._demo import digits
-from bapipe_hls._emulation.compiler import find_compiler
 from bapipe_hls._errors import InputError
+from bapipe_hls._executor.batch import Batch
+from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._files import write_atomically
-from bapipe_hls._onnx.model import load
-from bapipe_hls._pipeline.batch import Batch
-from bapipe_hls._pipeline.peers import own_rank
+from bapipe_hls._frontend.model import load
 from bapipe_hls._planner import planning
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._project.project import generate
 from bapipe_hls._text import listed
 from bapipe_hls._training import loop
 from bapipe_hls._training.backends import backend_name

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bapipe_hls._pipeline.batch import Batch
+from bapipe_hls._executor.batch import Batch
 
 INPUT = "image"
 CREDIT = "UCI optical digits (Alpaydin and Kaynak, 1998; CC BY 4.0)"

@@ -1,7 +1,7 @@
 """What the host allocates for each stage on a real board, and what that board has to give."""
 
-from bapipe_hls._devices.cluster import Site
-from bapipe_hls._engine.program import Program
+from bapipe_hls._cluster.cluster import Site
+from bapipe_hls._fpga.program import Program
 from bapipe_host.board import SLOTS, WHOLE_STATE
 
 _MOST_BEATS = 2**31 - 1  # the movers count them in 32 signed bits

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from bapipe_hls._devices.cluster import Cluster, Site
-from bapipe_hls._engine.shape import EngineShape
+from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._planner.routes import route
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.actions import Action, most_in_flight

@@ -2,11 +2,11 @@
 
 import math
 
-from bapipe_hls._engine.logic import breakdown
-from bapipe_hls._engine.program import Program
-from bapipe_hls._engine.routines import EACH_STEP, PASSES
+from bapipe_hls._fpga.logic import breakdown
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.routines import EACH_STEP, PASSES
+from bapipe_hls._ir.ir import Op
 from bapipe_hls._planner.design import Design, task_cycles
-from bapipe_hls._primitives.ir import Op
 
 PARTS = {
     "useful": "multiply-adds that the model needs",

@@ -11,24 +11,24 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from bapipe_hls._engine.chunks import band_room
-from bapipe_hls._engine.extras import extras_for
-from bapipe_hls._engine.loops import PARTIAL_ROWS
-from bapipe_hls._engine.memories import Counts, Tables, table_blocks
-from bapipe_hls._engine.program import Program, lower
-from bapipe_hls._engine.routines import Passes
-from bapipe_hls._engine.shape import EngineShape
-from bapipe_hls._engine.staging import Stager
-from bapipe_hls._engine.state import State
-from bapipe_hls._engine.tasks import Block, Task
-from bapipe_hls._engine.timing import FULL_PACE, burst_cycles, instruction_cycles
+from bapipe_hls._fpga.chunks import band_room
+from bapipe_hls._fpga.extras import extras_for
+from bapipe_hls._fpga.loops import PARTIAL_ROWS
+from bapipe_hls._fpga.memories import Counts, Tables, table_blocks
+from bapipe_hls._fpga.program import Program, lower
+from bapipe_hls._fpga.routines import Passes
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.staging import Stager
+from bapipe_hls._fpga.state import State
+from bapipe_hls._fpga.tasks import Block, Task
+from bapipe_hls._fpga.timing import FULL_PACE, burst_cycles, instruction_cycles
+from bapipe_hls._ir import optimizers
+from bapipe_hls._ir.ir import Primitive, copy
+from bapipe_hls._ir.network import Network, buffers_of
+from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.dram_costs import DramCosts
 from bapipe_hls._planner.pass_costs import PassCosts, band_floats
 from bapipe_hls._planner.workload import Table, over_ranges, places_for
-from bapipe_hls._primitives import optimizers
-from bapipe_hls._primitives.ir import Primitive, copy
-from bapipe_hls._primitives.network import Network, buffers_of
-from bapipe_hls._primitives.views import Buffer, Home
 
 MOST_STAGES = 256  # also bounds the places: tables grow with the square of their number
 _SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it

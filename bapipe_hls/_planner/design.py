@@ -5,23 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bapipe_hls._devices.cluster import Site
-from bapipe_hls._devices.units import format_size
-from bapipe_hls._engine.kernel import Kernel, place
-from bapipe_hls._engine.layout import Layout
-from bapipe_hls._engine.memories import capacity_bytes
-from bapipe_hls._engine.messages import Streams
-from bapipe_hls._engine.program import Program
-from bapipe_hls._engine.routines import PASSES, Passes
-from bapipe_hls._engine.tasks import Task
-from bapipe_hls._engine.timing import FULL_PACE, Paces, instruction_cycles, paced
+from bapipe_hls._cluster.cluster import Site
+from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.kernel import Kernel, place
+from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.memories import capacity_bytes
+from bapipe_hls._fpga.messages import Streams
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.routines import PASSES, Passes
+from bapipe_hls._fpga.tasks import Task
+from bapipe_hls._fpga.timing import FULL_PACE, Paces, instruction_cycles, paced
+from bapipe_hls._ir.network import Network
+from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.allocation import addressable_bytes, buffer_bytes, largest_buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, link_pace
 from bapipe_hls._planner.routes import host_all_reduce
-from bapipe_hls._primitives.network import Network
-from bapipe_hls._primitives.views import Buffer
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Site
+from bapipe_hls._cluster.cluster import Site
+from bapipe_hls._ir.bands import BandError
 from bapipe_hls._planner.arrangement import Arrangement, Splits
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.gpu.footprint import running
 from bapipe_hls._planner.orders import best_order
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.pools import boot_setting, confined_to_pools, moved_to, pools_needed
@@ -22,8 +24,6 @@ from bapipe_hls._planner.setting import Setting
 from bapipe_hls._planner.shapes import LANES
 from bapipe_hls._planner.splitting import even_splits
 from bapipe_hls._planner.workload import Subject, Vector, Workload, over_ranges
-from bapipe_hls._primitives.bands import BandError
-from bapipe_hls._profiles.footprint import running
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _WORTH_A_REWRITE = 0.995  # of the step time without it

@@ -9,13 +9,17 @@ from itertools import islice, product
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Cluster, Site
-from bapipe_hls._engine.extras import Extras
-from bapipe_hls._engine.kernel import Kernel
-from bapipe_hls._engine.memories import capacity_bytes
+from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._fpga.extras import Extras
+from bapipe_hls._fpga.kernel import Kernel
+from bapipe_hls._fpga.memories import capacity_bytes
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
+from bapipe_hls._ir.bands import BandError
+from bapipe_hls._ir.network import Network, build_network
+from bapipe_hls._ir.optimizers import MOMENTS
+from bapipe_hls._ir.views import ceil_div, round_up
 from bapipe_hls._planner.allocation import buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
 from bapipe_hls._planner.costs import RangeCosts
@@ -24,10 +28,6 @@ from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._planner.shapes import LANES, SiteOptions, passes_for, shapes_for
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload
-from bapipe_hls._primitives.bands import BandError
-from bapipe_hls._primitives.network import Network, build_network
-from bapipe_hls._primitives.optimizers import MOMENTS
-from bapipe_hls._primitives.views import ceil_div, round_up
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.simulator import StageTimes
 

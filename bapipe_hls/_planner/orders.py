@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bapipe_hls._ir.views import ceil_div
+from bapipe_hls._planner.gpu.footprint import running
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.workload import Vector, over_ranges
-from bapipe_hls._primitives.views import ceil_div
-from bapipe_hls._profiles.footprint import running
 
 _MOST_LISTED, _MOST_TRIED = 20_000, 600  # sets
 

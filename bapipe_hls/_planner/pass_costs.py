@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bapipe_hls._engine.extras import Extras
-from bapipe_hls._engine.instructions import entry_count
-from bapipe_hls._engine.memories import Counts
-from bapipe_hls._engine.program import lower
-from bapipe_hls._engine.shape import EngineShape
-from bapipe_hls._engine.tasks import Block, Burst, Task
-from bapipe_hls._engine.timing import Mover, burst_cycles, instruction_cycles, phase_cycles
+from bapipe_hls._fpga.extras import Extras
+from bapipe_hls._fpga.instructions import entry_count
+from bapipe_hls._fpga.memories import Counts
+from bapipe_hls._fpga.program import lower
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.tasks import Block, Burst, Task
+from bapipe_hls._fpga.timing import Mover, burst_cycles, instruction_cycles, phase_cycles
+from bapipe_hls._ir.ir import Access, Op
+from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.workload import Table
-from bapipe_hls._primitives.ir import Access, Op
-from bapipe_hls._primitives.tier import Tier
-from bapipe_hls._primitives.views import Home
 
 _ON_THE_ARRAY = (Op.PRODUCT, Op.QUANTISE)
 

@@ -7,16 +7,16 @@ from warnings import warn
 
 from bapipe_hls._errors import InputError, PlanWarning
 from bapipe_hls._files import PathLike, check_output
+from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._onnx.model import Model
+from bapipe_hls._ir.network import trains_batchnorm
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.gpu.measured import Run
 from bapipe_hls._planner.plan_file import read_plan, write_plan
 from bapipe_hls._planner.pools import pool_warnings
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import misfit_recipe
-from bapipe_hls._primitives.network import trains_batchnorm
-from bapipe_hls._profiles.measured import Run
 from bapipe_hls._recipe import BATCHNORM_SAMPLES
 
 

@@ -6,26 +6,26 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from bapipe_hls._devices.board import Board
-from bapipe_hls._devices.catalogue import device_from, known_devices
-from bapipe_hls._devices.cluster import Cluster
-from bapipe_hls._devices.cluster_spec import chain_of, checked_links
-from bapipe_hls._devices.tables import checked
-from bapipe_hls._engine.shape import EngineShape
+from bapipe_hls._cluster.board import Board
+from bapipe_hls._cluster.catalogue import device_from, known_devices
+from bapipe_hls._cluster.cluster import Cluster
+from bapipe_hls._cluster.cluster_spec import chain_of, checked_links
+from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._frontend.model import Model, load
+from bapipe_hls._frontend.writing import write_model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._onnx.model import Model, load
-from bapipe_hls._onnx.writing import write_model
+from bapipe_hls._ir.network import build_network, widest_beat
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.fpga import FpgaSubject
+from bapipe_hls._planner.gpu.measured import Run, measured_sizes
 from bapipe_hls._planner.plan_record import MOST_SITES, VERSION, PlanRecord, StageRecord
 from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
-from bapipe_hls._primitives.network import build_network, widest_beat
-from bapipe_hls._profiles.measured import Run, measured_sizes
 from bapipe_hls._recipe import Recipe, check_choice, check_passes, samples_per_micro_batch
 from bapipe_hls._schedules.registry import SCHEDULES
 

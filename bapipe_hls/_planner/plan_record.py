@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from bapipe_hls._devices.cluster import Link
-from bapipe_hls._devices.tables import Rate, Table
-from bapipe_hls._engine.shape import ADDER_KINDS
-from bapipe_hls._profiles.measured import MOST_RUNS, Run
+from bapipe_hls._cluster.cluster import Link
+from bapipe_hls._cluster.tables import Rate, Table
+from bapipe_hls._fpga.shape import ADDER_KINDS
+from bapipe_hls._planner.gpu.measured import MOST_RUNS, Run
 
 VERSION = 1
 MOST_SITES = 4096  # this version of the format allows 1,024 boards of four regions

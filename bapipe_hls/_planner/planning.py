@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Cluster
-from bapipe_hls._devices.cluster_spec import parse_cluster
+from bapipe_hls._cluster.cluster import Cluster
+from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import PathLike
+from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._onnx.model import Model
+from bapipe_hls._ir.network import trains_batchnorm
+from bapipe_hls._ir.views import ceil_div, divisors
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.explorer import explore
+from bapipe_hls._planner.gpu.measured import Run, measured_sizes, read_measurements, with_links
 from bapipe_hls._planner.plan import Plan, announced
 from bapipe_hls._planner.refusal import last_resort
 from bapipe_hls._planner.request import Request
@@ -22,9 +25,6 @@ from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.smaller_steps import smaller_steps
 from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_recipe, subject_for
 from bapipe_hls._planner.workload import Subject
-from bapipe_hls._primitives.network import trains_batchnorm
-from bapipe_hls._primitives.views import ceil_div, divisors
-from bapipe_hls._profiles.measured import Run, measured_sizes, read_measurements, with_links
 from bapipe_hls._recipe import (
     BATCHNORM_SAMPLES,
     MAX_MICRO_BATCHES,

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bapipe_hls._devices.board import Board, Device
-from bapipe_hls._devices.cluster import Cluster
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._cluster.board import Board, Device
+from bapipe_hls._cluster.cluster import Cluster
+from bapipe_hls._cluster.units import format_size
 from bapipe_hls._planner.allocation import allocated_bytes
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Cluster, Site
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._cluster.units import format_size
+from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
+from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of, running
+from bapipe_hls._planner.gpu.profile import Overheads, Profile, update_traffic
 from bapipe_hls._planner.routes import ring_all_reduce
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload, over_ranges, places_for
-from bapipe_hls._primitives.optimizers import MOMENTS
-from bapipe_hls._profiles.footprint import Footprint, Load, loads_of, running
-from bapipe_hls._profiles.profile import Overheads, Profile, update_traffic
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes

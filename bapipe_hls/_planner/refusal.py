@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
+from bapipe_hls._ir.bands import BandError
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.explorer import holds_weights, splits_for_memory
@@ -14,7 +15,6 @@ from bapipe_hls._planner.request import Request, most_stages
 from bapipe_hls._planner.search import QUICK, fastest
 from bapipe_hls._planner.setting import Setting, deal
 from bapipe_hls._planner.workload import Subject, Workload
-from bapipe_hls._primitives.bands import BandError
 from bapipe_hls._recipe import BATCHNORM_SAMPLES, Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 

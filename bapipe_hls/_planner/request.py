@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Cluster, Site
+from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._planner.setting import Chain, Setting
 from bapipe_hls._planner.workload import Workload
 from bapipe_hls._recipe import MAX_PASSES

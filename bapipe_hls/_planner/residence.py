@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
-from bapipe_hls._engine.kernel import place
+from bapipe_hls._fpga.kernel import place
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from bapipe_hls._devices.board import LINK_WORD_BYTES
-from bapipe_hls._devices.cluster import Cluster, Site
+from bapipe_hls._cluster.board import LINK_WORD_BYTES
+from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._schedules.simulator import Hop, Route
 
 

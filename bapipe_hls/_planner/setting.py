@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._devices.cluster import Cluster, Site
-from bapipe_hls._engine.messages import Streams
+from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._planner.arrangement import Stage, Work, lists_for, wired
+from bapipe_hls._planner.gpu.footprint import running
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.routes import route, slowest
 from bapipe_hls._planner.workload import Holding, Table, Workload
-from bapipe_hls._profiles.footprint import running
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes, timeline
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bapipe_hls._engine.layout import Layout
+from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan, checked_plan

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from functools import cache
 
-from bapipe_hls._devices.cluster import Cluster
+from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._errors import InputError, about
+from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.scores import ends_in_sigmoid, scores_of
-from bapipe_hls._onnx.importer import import_graph
-from bapipe_hls._onnx.model import Model
 from bapipe_hls._planner.fpga import FpgaSubject
+from bapipe_hls._planner.gpu.measured import Run, with_measurements
+from bapipe_hls._planner.gpu.pipedream import read_pipedream
+from bapipe_hls._planner.gpu.profile import Profile
+from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.profiled import ProfiledSubject
-from bapipe_hls._profiles.measured import Run, with_measurements
-from bapipe_hls._profiles.pipedream import read_pipedream
-from bapipe_hls._profiles.profile import Profile
-from bapipe_hls._profiles.roofline import estimated
 from bapipe_hls._recipe import Recipe, check_choice
 from bapipe_hls._schedules.registry import SCHEDULES
 

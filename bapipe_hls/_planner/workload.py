@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from bapipe_hls._devices.cluster import Cluster, Site
-from bapipe_hls._engine.messages import Streams
+from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
 from bapipe_hls._schedules.schedule import Recomputes
 

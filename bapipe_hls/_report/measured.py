@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from bapipe_hls._devices.tables import checked
+from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json
 from bapipe_hls._planner.arrangement import Arrangement

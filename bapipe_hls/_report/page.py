@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 import bapipe_hls
-from bapipe_hls._devices.units import format_size
+from bapipe_hls._cluster.units import format_size
 from bapipe_hls._planner.breakdown import PARTS, dsp_shares
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._pipeline.backend import Backend, Options
+from bapipe_hls._executor.backend import Backend, Options
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._recipe import check_choice
 from bapipe_hls._training.kernel_backends import KERNEL_BACKENDS
@@ -17,7 +17,7 @@ def require_torch(who: str) -> None:
 
 def _open_torch(plan: Plan, options: Options) -> Backend:
     require_torch("The torch backend")
-    from bapipe_hls._torch.backend import TorchBackend
+    from bapipe_hls._backends.torch.backend import TorchBackend
 
     return TorchBackend(plan, options)
 

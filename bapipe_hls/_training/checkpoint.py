@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from bapipe_hls._errors import InputError, RunError, about
+from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._files import is_special, remove_partials, replacing
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._pipeline.backend import Tensors
-from bapipe_hls._primitives.optimizers import MOMENTS
+from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._text import listed
 
 _NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")

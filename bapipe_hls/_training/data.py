@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._executor.batch import IGNORED_LABEL, Batch
 from bapipe_hls._graph.graph import LARGEST_INTEGER, Graph, Port
 from bapipe_hls._graph.scores import scores_of
 from bapipe_hls._graph.weights import Floats, Shape
-from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
 from bapipe_hls._text import listed
 from bapipe_host.packing import Array
 

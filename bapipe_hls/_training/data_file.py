@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bapipe_hls._errors import InputError, about
+from bapipe_hls._executor.batch import IGNORED_LABEL, Batch
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
 from bapipe_hls._training.data import checked_batch
 from bapipe_hls._training.npz import Npz, opened
 from bapipe_hls._training.splits import chosen_keys

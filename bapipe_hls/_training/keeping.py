@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bapipe_hls._errors import BapipeError, RunError
+from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._files import is_special
-from bapipe_hls._pipeline.peers import own_rank
 from bapipe_hls._training.checkpoint import Checkpoint, CheckpointWriteError, write_checkpoint
 from bapipe_hls._training.trainer import DiscardedStepError, Trainer
 

@@ -3,18 +3,18 @@
 import hashlib
 from contextlib import ExitStack
 
-from bapipe_hls._emulation.compiler import build_all
-from bapipe_hls._emulation.devices import EmulatedDevice, connected
+from bapipe_hls._backends.boards.agents import open_agents
+from bapipe_hls._backends.boards.cards import open_cards, process_names
+from bapipe_hls._backends.boards.opening import START_SECONDS, check_backend, time_limit
+from bapipe_hls._backends.emulator.compiler import build_all
+from bapipe_hls._backends.emulator.devices import EmulatedDevice, connected
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._errors import InputError
-from bapipe_hls._hardware.agents import open_agents
-from bapipe_hls._hardware.cards import open_cards, process_names
-from bapipe_hls._hardware.opening import START_SECONDS, check_backend, time_limit
-from bapipe_hls._pipeline.backend import Backend, Options
-from bapipe_hls._pipeline.peers import Peers, own_rank
-from bapipe_hls._pipeline.pipeline import Pipeline
+from bapipe_hls._executor.backend import Backend, Options
+from bapipe_hls._executor.peers import Peers, own_rank
+from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._project.manifest import manifest_of
-from bapipe_hls._project.sources import kernel_sources
 from bapipe_host.manifest import Manifest
 
 
@@ -46,7 +46,7 @@ def _open_pynq(plan: Plan, options: Options) -> Backend:
 
 def _join(seconds: float, names: list[str]) -> Peers:
     try:
-        from bapipe_hls._torch.host_links import TorchrunPeers
+        from bapipe_hls._backends.torch.host_links import TorchrunPeers
     except ImportError as error:
         raise InputError(
             f"Several processes talk through torch ({error}). Install bapipe-hls[torch]."

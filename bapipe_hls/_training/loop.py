@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bapipe_hls._executor.batch import IGNORED_LABEL, Batch
 from bapipe_hls._graph.scores import scores_of
-from bapipe_hls._pipeline.batch import IGNORED_LABEL, Batch
+from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._training.checkpoint import Position
 from bapipe_hls._training.keeping import Keeper
 from bapipe_hls._training.trainer import (

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
 
+from bapipe_hls._codegen.folder import MANIFEST
+from bapipe_hls._codegen.stamps import BITSTREAMS
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output, is_special
-from bapipe_hls._project.folder import MANIFEST
-from bapipe_hls._project.stamps import BITSTREAMS
 from bapipe_hls._training.checkpoint import checkpoint_file
 from bapipe_hls._training.folder_lock import lock_file
 

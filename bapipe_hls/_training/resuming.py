@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._executor.batch import Batch
+from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._files import explained
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._pipeline.batch import Batch
-from bapipe_hls._pipeline.peers import own_rank
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._training.checkpoint import Checkpoint, Position, checkpoint_file, read_checkpoint
 from bapipe_hls._training.folder_lock import FolderLocks

@@ -11,12 +11,12 @@ from dataclasses import fields, is_dataclass
 import numpy as np
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._frontend.model import Model
+from bapipe_hls._frontend.outline import filled
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
 from bapipe_hls._graph.weights import Shape, Weight
-from bapipe_hls._onnx.importer import import_graph
-from bapipe_hls._onnx.model import Model
-from bapipe_hls._onnx.outline import filled
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._text import listed
 from bapipe_hls._training.checkpoint import Checkpoint, Origin

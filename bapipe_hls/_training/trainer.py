@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from bapipe_hls._errors import InputError, RunError, about
+from bapipe_hls._executor.backend import Backend, Options, Tensors
+from bapipe_hls._executor.batch import dropout_seed
 from bapipe_hls._files import PathLike, check_output, write_atomically
+from bapipe_hls._frontend.outline import outline_of
+from bapipe_hls._frontend.saving import state_of, trained_proto, with_counters
+from bapipe_hls._frontend.writing import write_model
 from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
-from bapipe_hls._onnx.outline import outline_of
-from bapipe_hls._onnx.saving import state_of, trained_proto, with_counters
-from bapipe_hls._onnx.writing import write_model
-from bapipe_hls._pipeline.backend import Backend, Options, Tensors
-from bapipe_hls._pipeline.batch import dropout_seed
+from bapipe_hls._ir.network import trains_batchnorm
+from bapipe_hls._ir.optimizers import DEFAULT_WEIGHT_DECAY
+from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan, checked_plan
-from bapipe_hls._primitives.network import trains_batchnorm
-from bapipe_hls._primitives.optimizers import DEFAULT_WEIGHT_DECAY
-from bapipe_hls._primitives.views import ceil_div
 from bapipe_hls._recipe import Recipe, check_count
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._text import listed

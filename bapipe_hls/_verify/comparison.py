@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bapipe_hls._pipeline.backend import Tensors
+from bapipe_hls._executor.backend import Tensors
 from bapipe_host.packing import Array
 
 # A tensor may be off by 1e-4 of its own norm plus 1e-6 of the norm of the whole set.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._pipeline.backend import Tensors
-from bapipe_hls._pipeline.batch import Batch
-from bapipe_hls._pipeline.pipeline import Pipeline
-from bapipe_hls._primitives.optimizers import step_scalars
+from bapipe_hls._executor.backend import Tensors
+from bapipe_hls._executor.batch import Batch
+from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._ir.optimizers import step_scalars
 from bapipe_host.manifest import Manifest
 from bapipe_host.stage import Device
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bapipe_hls._emulation.devices import EmulatedDevice, connected
+from bapipe_hls._backends.emulator.devices import EmulatedDevice, connected
 from bapipe_hls._errors import RunError
 from bapipe_hls._text import ending, listed
 from bapipe_hls._verify.comparison import same_bits

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bapipe_hls._emulation.devices import CheckedDevice
-from bapipe_hls._engine.program import Program
-from bapipe_hls._engine.tasks import Band
-from bapipe_hls._primitives.ir import Access, Op
-from bapipe_hls._primitives.network import Network
-from bapipe_hls._primitives.views import Buffer, Home
-from bapipe_hls._reference.interpreter import COMPARISONS
-from bapipe_hls._reference.numbers import from_halves
+from bapipe_hls._backends.emulator.devices import CheckedDevice
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.tasks import Band
+from bapipe_hls._ir.interpreter.interpreter import COMPARISONS
+from bapipe_hls._ir.interpreter.numbers import from_halves
+from bapipe_hls._ir.ir import Access, Op
+from bapipe_hls._ir.network import Network
+from bapipe_hls._ir.views import Buffer, Home
 from bapipe_host.manifest import KernelAction
 from bapipe_host.packing import Array
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from bapipe_hls._project.build_file import receiver_kernel
-from bapipe_hls._project.sources import KernelSources
-from bapipe_hls._rules.checks import examine
+from bapipe_hls._codegen.build_file import receiver_kernel
+from bapipe_hls._codegen.sources import KernelSources
+from bapipe_hls._verify.rules.checks import examine
 
 
 class SourceCheck(NamedTuple):

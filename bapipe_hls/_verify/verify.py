@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bapipe_hls._emulation.compiler import build_all
-from bapipe_hls._emulation.devices import CheckedDevice, connected
-from bapipe_hls._emulation.fabric import StreamError
-from bapipe_hls._engine.kernel import Kernel
-from bapipe_hls._engine.routines import EACH_STEP, PASSES
+from bapipe_hls._backends.emulator.compiler import build_all
+from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
+from bapipe_hls._backends.emulator.fabric import StreamError
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._codegen.sources import KernelSources, kernel_sources
+from bapipe_hls._codegen.trial import trial_for
 from bapipe_hls._errors import InputError
-from bapipe_hls._pipeline.backend import Tensors
+from bapipe_hls._executor.backend import Tensors
+from bapipe_hls._executor.reference import Observations, reference_devices
+from bapipe_hls._fpga.kernel import Kernel
+from bapipe_hls._fpga.routines import EACH_STEP, PASSES
+from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.design import Design
-from bapipe_hls._primitives.views import Buffer
-from bapipe_hls._project.manifest import manifest_of
-from bapipe_hls._project.sources import KernelSources, kernel_sources
-from bapipe_hls._project.trial import trial_for
 from bapipe_hls._recipe import check_count
-from bapipe_hls._reference.device import Observations, reference_devices
 from bapipe_hls._verify.comparison import TOLERANCE, errors
 from bapipe_hls._verify.exercise import SEED, Exercise, Outcome
 from bapipe_hls._verify.fast_build import fast_build_faults

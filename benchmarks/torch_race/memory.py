@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import bapipe_hls as bp
-from bapipe_hls._torch.backend import TorchBackend
-from bapipe_hls._torch.gauges import Memory
-from bapipe_hls._torch.runner import Runner
+from bapipe_hls._backends.torch.backend import TorchBackend
+from bapipe_hls._backends.torch.gauges import Memory
+from bapipe_hls._backends.torch.runner import Runner
 
 _following: list[tuple[Memory, ExitStack]] = []  # in each rank, between the two calls
 

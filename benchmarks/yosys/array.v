@@ -1,5 +1,5 @@
 // The bfp16 array's parts, with the structure of templates/engine/{tile,formats,transposer}.hpp.
-// Registers stand where _engine/shape.py counts a stage.
+// Registers stand where _fpga/shape.py counts a stage.
 
 // Tree<Pair, ...>: a balanced tree over N products, with a register after each adder. A product's
 // own registers are inside its DSP.

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bapipe_hls._project.agent import agent_source
+from bapipe_hls._codegen.agent import agent_source
 from bapipe_host.frames import Frame, FrameError, Kind, read_frame
 
 frames = st.builds(Frame, st.sampled_from(Kind), st.binary(max_size=60))

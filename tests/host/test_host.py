@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._project.manifest import manifest_of
+from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_host.manifest import ManifestError, Placement, parse_manifest
 from bapipe_host.packing import window
 from bapipe_host.stage import StageDriver

@@ -16,7 +16,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from bapipe_hls._cli.main import app
-from bapipe_hls._devices.cluster_spec import parse_cluster
+from bapipe_hls._cluster.cluster_spec import parse_cluster
 from support.graphs import run_onnxruntime
 
 pytestmark = [pytest.mark.xdist_group("manual"), pytest.mark.filterwarnings("ignore")]
@@ -26,7 +26,7 @@ TUTORIAL = ROOT / "docs" / "tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(TUTORIAL.parent.glob("*.md"))]
 COMMANDS = get_command(app).commands
 # These need AMD's tools, boards or several hosts, so only their arguments are checked here.
-# tests/build_flows, tests/hardware and tests/torch_backend run their like.
+# tests/vitis, tests/backends/boards and tests/backends/torch run their like.
 ELSEWHERE = re.compile(r"^torchrun |^bapipe (build|rehearse) |--backend (xrt|pynq)")
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._cli.commands.plan import plan as plan_command
-from bapipe_hls._devices.cluster import Link
-from bapipe_hls._devices.cluster_spec import cluster_files, parse_cluster
-from bapipe_hls._devices.units import parse_rate, parse_size
+from bapipe_hls._cluster.cluster import Link
+from bapipe_hls._cluster.cluster_spec import cluster_files, parse_cluster
+from bapipe_hls._cluster.units import parse_rate, parse_size
 from bapipe_hls._planner.routes import route
 
 VERSION_1 = Path(__file__).with_name("version_1")

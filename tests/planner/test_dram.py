@@ -8,8 +8,8 @@ import pytest
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._devices.catalogue import device_from
-from bapipe_hls._hardware.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rehearsal import write_rehearsal
+from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._planner import allocation
 from bapipe_hls._planner.allocation import allocated_bytes, buffer_bytes
 from bapipe_hls._planner.costs import RangeCosts

@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._devices.catalogue import device_from
-from bapipe_hls._devices.cluster import Cluster, Link
+from bapipe_hls._cluster.catalogue import device_from
+from bapipe_hls._cluster.cluster import Cluster, Link
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.explorer import explore
+from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
 from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
 from bapipe_hls._planner.request import Request
-from bapipe_hls._profiles.profile import Node, Profile, Seconds
 from bapipe_hls._recipe import Recipe
 from support.graphs import node, normal, small_mlp, write_graph
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._devices.cluster_spec import parse_cluster
+from bapipe_hls._cluster.cluster_spec import parse_cluster
 
 DEVICE = '[[devices]]\nkind = "v100"\n'
 REGIONS = "".join(f"\n{name} = {[9999] * 17}" for name in ("lut", "dsp", "bram36", "uram"))

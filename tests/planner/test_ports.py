@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
-from bapipe_hls._devices.cluster_spec import parse_cluster
-from bapipe_hls._engine.timing import FULL_PACE
+from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._fpga.timing import FULL_PACE
 from bapipe_hls._planner.allocation import allocated_bytes
 from bapipe_hls._planner.ports import dram_pace, link_pace
-from bapipe_hls._project.manifest import manifest_of
 from bapipe_host.board import BoardStage
 from support import models
 from support.designs import forced_plan, sources_of

@@ -3,21 +3,21 @@
 from contextlib import closing, contextmanager
 from itertools import pairwise
 
-from bapipe_hls._devices.cluster_spec import parse_cluster
-from bapipe_hls._emulation.compiler import build_all
-from bapipe_hls._emulation.devices import CheckedDevice, connected
-from bapipe_hls._engine.shape import EngineShape
+from bapipe_hls._backends.emulator.compiler import build_all
+from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
+from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._codegen.sources import kernel_sources
+from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.reference import reference_devices
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._graph import rewrites
-from bapipe_hls._onnx.importer import import_graph
-from bapipe_hls._pipeline.pipeline import Pipeline
+from bapipe_hls._ir.network import build_network
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._primitives.network import build_network
-from bapipe_hls._project.manifest import manifest_of
-from bapipe_hls._project.sources import kernel_sources
 from bapipe_hls._recipe import Recipe
-from bapipe_hls._reference.device import reference_devices
 
 
 def forced_plan(

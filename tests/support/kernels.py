@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from bapipe_hls._rules.checks import examine
+from bapipe_hls._verify.rules.checks import examine
 
 KERNEL = """\
 #include <hls_stream.h>

@@ -7,9 +7,9 @@ from unittest import mock
 
 from torch import distributed
 
-from bapipe_hls import _primitives
+from bapipe_hls import _ir
+from bapipe_hls._backends.torch.host_links import TorchrunPeers
 from bapipe_hls._errors import RunError
-from bapipe_hls._torch.host_links import TorchrunPeers
 
 
 def process_id(_):
@@ -17,12 +17,12 @@ def process_id(_):
 
 
 def also_find_rules_in(_, folder):
-    _primitives.__path__.append(folder)
+    _ir.__path__.append(folder)
 
 
 def _peers(world, seconds):
     """As if torchrun had started these ranks."""
-    with mock.patch("bapipe_hls._torch.host_links.own_rank", return_value=world.rank):
+    with mock.patch("bapipe_hls._backends.torch.host_links.own_rank", return_value=world.rank):
         return TorchrunPeers(60, seconds, ["first", "second", "third"])
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import bapipe_hls as bp
+from bapipe_hls._backends.boards.rehearsal import write_rehearsal
 from bapipe_hls._cli.training import Settings, run_training
-from bapipe_hls._hardware.rehearsal import write_rehearsal
-from bapipe_hls._project.manifest import manifest_of
-from bapipe_hls._project.sources import kernel_sources
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._training import kernel_backends
 from bapipe_hls._training.checkpoint import read_checkpoint

@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 import bapipe_hls as bp
-from bapipe_hls._pipeline.pipeline import Pipeline
-from bapipe_hls._project.manifest import manifest_of
-from bapipe_hls._reference.device import reference_devices
+from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.reference import reference_devices
 from bapipe_hls._training.backends import BACKENDS
 from support.autograd import assert_match
 from support.designs import even_cuts, forced_plan, sources_of

@@ -6,22 +6,22 @@ from itertools import pairwise
 
 import pytest
 
+from bapipe_hls._backends.torch.backend import TorchBackend
+from bapipe_hls._backends.torch.wire import decoded, encoded
+from bapipe_hls._backends.torch.workers import Workers
+from bapipe_hls._backends.torch.world import World
 from bapipe_hls._cli.main import main
-from bapipe_hls._devices.cluster_spec import parse_cluster
-from bapipe_hls._onnx.importer import import_graph
-from bapipe_hls._pipeline.backend import Options
-from bapipe_hls._pipeline.peers import Rank
+from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._executor.backend import Options
+from bapipe_hls._executor.peers import Rank
+from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._planner.arrangement import Stage
+from bapipe_hls._planner.gpu.measured import with_measurements
+from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._planner.profiled import ProfiledDesign
-from bapipe_hls._profiles.measured import with_measurements
-from bapipe_hls._profiles.roofline import estimated
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
-from bapipe_hls._torch.backend import TorchBackend
-from bapipe_hls._torch.wire import decoded, encoded
-from bapipe_hls._torch.workers import Workers
-from bapipe_hls._torch.world import World
 from bapipe_hls._training.data import checked_batch
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._project.manifest import manifest_of
+from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_host.manifest import parse_manifest
 from support import models

@@ -23,7 +23,7 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._pipeline.batch import Batch
+from bapipe_hls._executor.batch import Batch
 from bapipe_hls._training.checkpoint import read_checkpoint, write_checkpoint
 from bapipe_hls._training.loop import Epochs
 from support import models

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._onnx.importer import import_graph
+from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._training.data_file import read_data
 from support import models, sequences
 from support.autograd import assert_match, pipeline_gradients

@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._pipeline.crew import Crew
-from bapipe_hls._pipeline.pipeline import Pipeline
+from bapipe_hls._executor.crew import Crew
+from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._training import keeping, signals
 from bapipe_hls._training.checkpoint import read_checkpoint
 from support.designs import forced_plan

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import bapipe_hls as bp
-from bapipe_hls._primitives.optimizers import step_scalars
+from bapipe_hls._ir.optimizers import step_scalars
 from support.designs import forced_plan
 
 TORCH = {

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._onnx.importer import import_graph
+from bapipe_hls._frontend.importer import import_graph
 from support import models, sequences
 from support.autograd import assert_match, autograd, pipeline_gradients
 from support.designs import checked, forced_plan, interpreted

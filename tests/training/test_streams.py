@@ -7,7 +7,7 @@ import pytest
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._emulation.fabric import LINK_DEPTH
+from bapipe_hls._backends.emulator.fabric import LINK_DEPTH
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._verify.verify import verify
 from support import models

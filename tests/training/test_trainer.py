@@ -9,7 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._demo import digits
-from bapipe_hls._pipeline import crew
+from bapipe_hls._executor import crew
 from support import models
 from support.autograd import accumulate, assert_match, pipeline_gradients, random_data
 from support.designs import checked, forced_plan, interpreted

@@ -29,9 +29,9 @@ def build(
 
     Example: bapipe build hw --target csynth
     """
-    from bapipe_hls._build import build as building
-    from bapipe_hls._build.request import request_for
     from bapipe_hls._cli.builds import show_outcome
+    from bapipe_hls._vitis import build as building
+    from bapipe_hls._vitis.request import request_for
 
     request = request_for(folder, target.strip().lower(), board or (), aurora)
     if request.edited:

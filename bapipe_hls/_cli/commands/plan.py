@@ -62,7 +62,7 @@ def plan(
     Example: bapipe plan net.onnx --cluster 2xzcu104 --batch 64 -o plan.json
     """
     from bapipe_hls._cli.plans import show_plan
-    from bapipe_hls._devices.cluster_spec import cluster_files
+    from bapipe_hls._cluster.cluster_spec import cluster_files
 
     check_output(output, model, profile, *cluster_files(cluster))
     with working("Planning"):

@@ -13,7 +13,7 @@ from bapipe_hls._files import check_output
 from bapipe_hls._recipe import Recipe
 
 if TYPE_CHECKING:
-    from bapipe_hls._profiles.measured import Measurements
+    from bapipe_hls._planner.gpu.measured import Measurements
 
 _CLUSTER = "Such as 2xcpu: a process for each, and the links between. Default: this device."
 _LONGEST_SECONDS = 86_400
@@ -42,10 +42,10 @@ def profile(
 
     Example: bapipe profile net.onnx --batch 64 -o profile.json
     """
-    from bapipe_hls._devices.cluster_spec import parse_cluster
-    from bapipe_hls._pipeline.peers import own_rank
+    from bapipe_hls._cluster.cluster_spec import parse_cluster
+    from bapipe_hls._executor.peers import own_rank
+    from bapipe_hls._planner.gpu.measured import write_measurements
     from bapipe_hls._planner.subjects import graph_for
-    from bapipe_hls._profiles.measured import write_measurements
     from bapipe_hls._training.backends import require_torch
 
     require_torch("bapipe profile")
@@ -63,7 +63,7 @@ def profile(
     if (graph := graph_for(loaded, recipe)) is None:
         raise InputError(f"{model} is a profile already. Give it to bapipe plan as the model.")
     with working("Measuring"):
-        from bapipe_hls._torch.profiling import measure
+        from bapipe_hls._backends.torch.profiling import measure
 
         found = measure(graph, loaded._digest, recipe, devices, micro_batches or (), bf16, seconds)
     if own_rank().number == 0:
@@ -73,7 +73,7 @@ def profile(
 
 
 def _show(found: "Measurements") -> None:
-    from bapipe_hls._devices.units import format_size
+    from bapipe_hls._cluster.units import format_size
 
     rows = []
     for run in found.runs:

@@ -25,8 +25,8 @@ def rehearse(
 
     Example: bapipe rehearse plan.json -o rehearsal
     """
+    from bapipe_hls._backends.boards.rehearsal import REHEARSAL_PLAN, write_rehearsal
     from bapipe_hls._cli.plans import show_warnings
-    from bapipe_hls._hardware.rehearsal import REHEARSAL_PLAN, write_rehearsal
 
     own_plan = output / REHEARSAL_PLAN
     with working("Compiling"):

@@ -70,7 +70,7 @@ def train(
     """
     from bapipe_hls._cli.plans import show_warnings
     from bapipe_hls._cli.training import Settings, notify, run_training, show_training
-    from bapipe_hls._pipeline.peers import own_rank
+    from bapipe_hls._executor.peers import own_rank
     from bapipe_hls._training.data_file import read_data
     from bapipe_hls._training.keeping import Saving
     from bapipe_hls._training.outputs import check_outputs, files_of_build

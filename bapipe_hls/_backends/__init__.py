@@ -1,0 +1,1 @@
+"""Where a plan runs: on emulated kernels, on boards, or on torch."""

@@ -1,0 +1,58 @@
+"""What opening any kind of board involves: its checks, its time-out and the wording of errors."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._executor.crew import stage_name
+from bapipe_hls._planner.design import Design
+from bapipe_host.manifest import Manifest, StageManifest
+from bapipe_host.stage import DeviceError
+from bapipe_host.xrt_api import emulation_mode
+
+START_SECONDS = 120.0  # on top of the time-out, for programming boards
+_LEAST_SECONDS, _MARGIN = 10.0, 20.0
+_SLOWEST_LINK_BYTES_PER_SECOND = 1e6
+_SIMULATOR_SLOWDOWN = 1e6  # Vitis's hw_emu runs some hundreds of cycles in a second
+_BACKENDS = {"vitis": "xrt", "vivado": "pynq"}
+
+
+def time_limit(design: Design, manifest: Manifest) -> float:
+    """For one action. Over stream links it may wait for most of a step."""
+    actions = [
+        (action, stage.site.hertz)
+        for stage, own in zip(design.stages, manifest.stages, strict=True)
+        for action in own.actions
+    ]
+    modelled = design.step_seconds + max(x.modelled_cycles / hertz for x, hertz in actions)
+    largest = 4 * max(x.values_in + x.values_out for x, _ in actions)
+    margin = _MARGIN * (_SIMULATOR_SLOWDOWN if emulation_mode() == "hw_emu" else 1)
+    return _LEAST_SECONDS + margin * modelled + largest / _SLOWEST_LINK_BYTES_PER_SECOND
+
+
+def hardware_backend(design: Design, manifest: Manifest) -> str:
+    """The one that can run the plan's boards."""
+    design.check_allocatable()
+    names = {_BACKENDS[stage.site.board.flow] for stage in design.stages}
+    shares = len({stage.board for stage in manifest.stages}) < len(manifest.stages)
+    streams = any(stage.receivers for stage in manifest.stages)
+    if len(names) > 1 or (names == {"pynq"} and (shares or streams)):
+        raise InputError(
+            f"No backend drives this plan for {design.cluster}. xrt runs Alveo cards; pynq runs "
+            "Zynq and Kria boards, with one stage on each. Use --backend emu, or plan again."
+        )
+    return names.pop()
+
+
+def check_backend(design: Design, manifest: Manifest, name: str) -> None:
+    if (needed := hardware_backend(design, manifest)) != name:
+        raise InputError(f"This plan is for {design.cluster}, which needs --backend {needed}.")
+
+
+@contextmanager
+def opening(stages: Sequence[StageManifest]) -> Iterator[None]:
+    """What goes wrong before a run has started is the user's to mend."""
+    try:
+        yield
+    except DeviceError as error:
+        raise InputError(f"{', '.join(map(stage_name, stages))}: {error}") from None

@@ -1,0 +1,128 @@
+"""Builds a kernel's sources into a shared library, cached by digest."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from bapipe_hls._backends.emulator.cache import cached_library
+from bapipe_hls._codegen.sources import KernelSources
+from bapipe_hls._errors import InputError, RunError
+from bapipe_hls._text import ending
+
+# No fused multiply-add and no fast-math: every machine must round as the hardware's operators do.
+_FLAGS = ("-std=c++14", "-ffp-contract=off", "-pthread", "-shared", "-fPIC", "-fvisibility=hidden")
+_FAST_LEVELS = ("3", "2")
+# A checked kernel runs each action about once. With -Og it compiles in half the time and runs at a
+# quarter of the speed, which pays up to about this many cycles times the array's size.
+_BRIEF_WORK = 10**9
+# No flag tunes the compiler's passes, and none allows AVX-512: given both, g++ 12 has stored
+# aligned vectors to stack slots that it had not aligned. With one level for all processors from
+# AVX2 up, users also run the same instructions as the tests.
+_LEVEL = "-march=x86-64-v3"
+_LEVEL_FEATURES = ("AVX2", "BMI", "BMI2", "F16C", "FMA", "LZCNT", "MOVBE", "XSAVE")
+_OUTPUT = "kernel.so"
+_ADVICE = (
+    "Emulation needs g++ or clang++: install one (on Debian or Ubuntu, `apt install g++`), "
+    "or set CXX to its path."
+)
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    identity: bytes  # predefined macros: its version, its libraries', and the instructions it uses
+
+
+def find_compiler() -> Compiler:
+    chosen = os.environ.get("CXX", "").strip()
+    if not chosen:
+        found = next(filter(None, map(shutil.which, ("g++", "clang++", "c++"))), None)
+        if found is None:
+            raise InputError(f"No C++ compiler was found. {_ADVICE}")
+        return _probe((found,))
+    try:
+        return _probe((chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen)))
+    except ValueError as error:
+        raise InputError(f"CXX names no usable compiler. {error}") from None
+
+
+def _macros(*command: str) -> bytes:
+    """Nothing, if it does not run or refuses a flag."""
+    try:
+        found = subprocess.run(
+            [*command, "-dM", "-E", "-x", "c++", "-"],
+            input=b"#include <vector>\n",
+            capture_output=True,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+    return b"\n".join(sorted(found.splitlines())) if b"__cplusplus" in found else b""
+
+
+@cache
+def _probe(command: tuple[str, ...]) -> Compiler:
+    """A `-march` in the command stands."""
+    choices = [command]
+    if not any(word.startswith("-march=") for word in command):
+        native = _macros(*command, "-march=native")
+        if all(f"__{feature}__ ".encode() in native for feature in _LEVEL_FEATURES):
+            choices.insert(0, (*command, _LEVEL))
+    for choice in choices:
+        if macros := _macros(*choice):
+            return Compiler(choice, macros)
+    raise InputError(f"{shlex.join(command)} does not run as a C++ compiler. {_ADVICE}")
+
+
+def build_all(kernels: Sequence[KernelSources], checked: bool) -> list[Path]:
+    compiler = find_compiler()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda kernel: _build(kernel, checked, compiler), kernels))
+
+
+def _fast_flags() -> tuple[str, ...]:
+    level = os.environ.get("BAPIPE_OPTIMIZE") or _FAST_LEVELS[0]
+    if level not in _FAST_LEVELS:
+        raise InputError(f"BAPIPE_OPTIMIZE must be {' or '.join(_FAST_LEVELS)}, not {level!r}.")
+    return f"-O{level}", "-fno-trapping-math"
+
+
+def _checked_flags(kernel: KernelSources) -> tuple[str, ...]:
+    work = kernel.array_macs * sum(action.modelled_cycles for action in kernel.actions)
+    return "-Og" if work < _BRIEF_WORK else "-O2", "-DBAPIPE_CHECKED"
+
+
+def compile_command(kernel: KernelSources, checked: bool, compiler: Compiler) -> list[str]:
+    """To be run among the kernel's files."""
+    return [
+        *compiler.command,
+        *_FLAGS,
+        *(_checked_flags(kernel) if checked else _fast_flags()),
+        *(f'-DBAPIPE_RECEIVER_SOURCE="../{x}"' for x in [kernel.receiver_source] if x),
+        f'-DBAPIPE_SOURCE="../{kernel.name}/{kernel.name}.cpp"',
+        "emulation/library.cpp",
+        *("-o", _OUTPUT),
+    ]
+
+
+def _build(kernel: KernelSources, checked: bool, compiler: Compiler) -> Path:
+    command = compile_command(kernel, checked, compiler)
+
+    def build(folder: Path) -> Path:
+        result = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+        )
+        if result.returncode:
+            raise RunError(
+                f"{kernel.name} did not compile: {shlex.join(command)} "
+                f"{ending(result.returncode)}.\n{result.stderr[:4000]}".rstrip()
+            )
+        return folder / _OUTPUT
+
+    recipe = {"command": shlex.join(command).encode(), "compiler": compiler.identity}
+    return cached_library(kernel.files, recipe, build)

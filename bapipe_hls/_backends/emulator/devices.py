@@ -1,0 +1,120 @@
+"""Compiled kernels as devices."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from bapipe_hls._backends.emulator.fabric import Fabric, StreamError
+from bapipe_hls._backends.emulator.library import Observer, load_library
+from bapipe_host.manifest import Manifest, Receiver
+from bapipe_host.packing import Array
+from bapipe_host.stage import LinkClosedError
+
+_MOST_POISONED = 2**24  # values of DRAM; more is left untouched, so that it takes no memory
+
+
+class EmulatedDevice:
+    def __init__(
+        self, manifest: Manifest, index: int, library: ctypes.CDLL, fabric: Fabric
+    ) -> None:
+        self._library, self._fabric, self._index = library, fabric, index
+        self._stage = manifest.stages[index]
+        self._dram = np.zeros(self._stage.dram_values + 1, np.float32)
+        self._dram[:_MOST_POISONED] = np.nan  # so that reading what was never written shows
+        self._receivers: dict[str, threading.Thread] = {}
+        ends = [
+            (table, pair)
+            for other in (index + 1, index - 1)
+            for table, pair in ((fabric.links, (index, other)), (fabric.signals, (other, index)))
+        ]
+        self._streams = (ctypes.c_void_p * 4)(
+            *(x[pair].handle if pair in x else None for x, pair in ends)
+        )
+        self._sends = {
+            action: (fabric.links[index, other], values // self._stage.beat_values)
+            for other, stage in enumerate(manifest.stages)
+            for receiver in stage.receivers
+            if receiver.sender == index
+            for action, values in receiver.values.items()
+        }
+
+    def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
+        fabric, kernel = self._fabric, self._stage.kernel
+        link, beats = self._sends.get(self._stage.actions[action].name, (None, 0))
+        if link:
+            link.promised += beats
+        buffers = (x.ctypes.data for x in (incoming, outgoing, self._dram))
+        fabric.started(kernel)
+        try:
+            closed = self._library.bapipe_run(*buffers, action, 1, seed, self._streams)
+        finally:
+            fabric.ended(kernel)
+        if link and not closed and (closed := link.state.written != link.promised):
+            fabric.close(f"{kernel} sent {link.reader} a message of the wrong length")
+        if closed and fabric.fault:
+            raise StreamError(fabric.fault)
+        if closed:
+            raise LinkClosedError
+
+    def listen(self, receiver: Receiver, values: int, messages: int) -> None:
+        if earlier := self._receivers.get(receiver.name):
+            earlier.join()
+        fabric, ends, beat = self._fabric, (receiver.sender, self._index), self._stage.beat_values
+        streams = fabric.links[ends].handle, fabric.signals[ends].handle
+        beats = (x // beat for x in (receiver.offset, values, receiver.pitch))
+
+        def run() -> None:
+            self._library.bapipe_receive(*streams, self._dram.ctypes.data, *beats, messages)
+            fabric.ended(receiver.name)
+
+        fabric.started(receiver.name)
+        self._receivers[receiver.name] = threading.Thread(target=run, daemon=True)
+        self._receivers[receiver.name].start()
+
+    def abandon(self) -> None:
+        self._fabric.close()
+
+
+class CheckedDevice(EmulatedDevice):
+    """Counts cycles and keeps the rules that were broken.
+
+    `on_retire` hears of each finished instruction: its action, and the table entry after it.
+    """
+
+    def __init__(
+        self, manifest: Manifest, index: int, library: ctypes.CDLL, fabric: Fabric
+    ) -> None:
+        super().__init__(manifest, index, library, fabric)
+        self.counted: list[tuple[int, int]] = []  # each action that ran, and its cycles
+        self.on_retire: Callable[[int, int], None] = lambda _action, _entry: None
+
+    def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
+        observer = Observer(lambda entry: self.on_retire(action, entry))
+        self._library.bapipe_observe(observer)
+        start = self._library.bapipe_cycle()
+        super().call(action, seed, incoming, outgoing)
+        self.counted.append((action, self._library.bapipe_cycle() - start))
+
+    def take_violations(self) -> list[str]:
+        text: bytes = self._library.bapipe_take_violations()
+        return text.decode().splitlines()
+
+    def peek(self, memory: str, first: int, count: int) -> Array | None:
+        """Floats from a memory on chip, or None if they lie outside it."""
+        values = np.empty(count, np.float32)
+        found = self._library.bapipe_peek(memory.encode(), 4 * first, 4 * count, values.ctypes.data)
+        return values if found else None
+
+
+_Device = TypeVar("_Device", bound=EmulatedDevice)
+
+
+def connected(kind: type[_Device], manifest: Manifest, paths: Sequence[Path]) -> list[_Device]:
+    """A device for each stage's library, with their stream links."""
+    libraries = list(map(load_library, paths))
+    fabric = Fabric(manifest, libraries[0])
+    return [kind(manifest, index, library, fabric) for index, library in enumerate(libraries)]

@@ -1,0 +1,136 @@
+"""Messages between the hosts of a run under torchrun, over gloo."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import numpy as np
+import torch
+from torch import distributed
+
+from bapipe_hls._errors import RunError
+from bapipe_hls._executor.peers import own_rank
+from bapipe_host.packing import Array
+from bapipe_host.stage import LinkClosedError
+
+_CLOSED = -1  # in place of a message's length
+_EXCHANGE_TAG = 0
+# Most exchanges fit in one message with their length. A second would cost a busy host milliseconds.
+_FRAME_BYTES, _LENGTH_BYTES = 256, 8
+
+
+def _join(seconds: float) -> bool:
+    """Sets up the default process group, unless the program has. Returns whether it did so."""
+    if distributed.is_initialized():
+        return False
+    with _explained("the other processes as the run started"):
+        distributed.init_process_group("gloo", timeout=timedelta(seconds=seconds))
+    return True
+
+
+@contextmanager
+def _explained(whom: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise RunError(
+            f"Process {own_rank().number} could not reach {whom}. See what the other processes "
+            f"printed, and check the network between the hosts. torch said: {error}"
+        ) from None
+
+
+class DistributedLink:
+    """Between two processes. A send never blocks, and no wait is longer than `seconds`."""
+
+    def __init__(
+        self, group: distributed.ProcessGroup, rank: int, whom: str, tag: int, seconds: float
+    ) -> None:
+        self._group, self._rank, self._tag = group, rank, tag
+        self._wait, self._whom = timedelta(seconds=seconds), whom
+        self._sending: list[distributed.Work] = []
+
+    def _send(self, tensor: torch.Tensor) -> None:
+        self._sending.append(self._group.send([tensor], self._rank, self._tag))
+
+    def send(self, message: Array) -> None:
+        with _explained(self._whom):
+            self._send(torch.tensor([message.size]))
+            if message.size:
+                self._send(torch.from_numpy(message))
+
+    def receive(self) -> Array:
+        length = int(self._filled(np.empty(1, np.int64))[0])
+        if length == _CLOSED:
+            raise LinkClosedError
+        return self._filled(np.empty(length, np.float32))
+
+    def _filled(self, array: Array) -> Array:
+        if array.size:
+            with _explained(self._whom):
+                self._group.recv([torch.from_numpy(array)], self._rank, self._tag).wait(self._wait)
+        return array
+
+    def flush(self) -> None:
+        with _explained(self._whom):
+            while self._sending:
+                self._sending.pop(0).wait(self._wait)
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # the other process has gone already
+            self._send(torch.tensor([_CLOSED]))
+
+
+class TorchrunPeers:
+    """Joining and the first exchange may take `start_seconds`, and any later wait `seconds`.
+
+    `names` says what each process runs.
+    """
+
+    def __init__(self, start_seconds: float, seconds: float, names: Sequence[str] = ()) -> None:
+        self._notes = {rank: f" ({name})" for rank, name in enumerate(names)}
+        self.rank, self._seconds, self._exchange_seconds = own_rank(), seconds, start_seconds
+        self._owns_default = _join(start_seconds)
+        with _explained("the other processes as the run started"):
+            limit = timedelta(seconds=start_seconds)
+            self._group = distributed.new_group(backend="gloo", timeout=limit)
+
+    def _whom(self, rank: int) -> str:
+        return f"process {rank}{self._notes.get(rank, '')}"
+
+    def link(self, rank: int, tag: int) -> DistributedLink:
+        own_tag = _EXCHANGE_TAG + 1 + tag
+        return DistributedLink(self._group, rank, self._whom(rank), own_tag, self._seconds)
+
+    def exchange(self, content: bytes) -> list[bytes]:
+        """Pair by pair, not as a collective, so that an error can name who is missing."""
+        wait, self._exchange_seconds = timedelta(seconds=self._exchange_seconds), self._seconds
+        others = [rank for rank in range(self.rank.total) if rank != self.rank.number]
+        whole = len(content).to_bytes(_LENGTH_BYTES) + content
+        first = whole[:_FRAME_BYTES].ljust(_FRAME_BYTES)
+        frames = self._swap(first, dict.fromkeys(others, _FRAME_BYTES), wait)
+        ends = {
+            rank: _LENGTH_BYTES + int.from_bytes(x[:_LENGTH_BYTES]) for rank, x in frames.items()
+        }
+        sizes = {rank: max(end - _FRAME_BYTES, 0) for rank, end in ends.items()}
+        rests = self._swap(whole[_FRAME_BYTES:], sizes, wait)
+        found = {x: (frames[x] + rests[x])[_LENGTH_BYTES : ends[x]] for x in others}
+        return [found.get(rank, content) for rank in range(self.rank.total)]
+
+    def _swap(self, content: bytes, sizes: dict[int, int], wait: timedelta) -> dict[int, bytes]:
+        """Sends it to each of those ranks, and takes that many bytes from each."""
+        sent = torch.from_numpy(np.frombuffer(bytearray(content), np.uint8))
+        got, works = {rank: np.empty(size, np.uint8) for rank, size in sizes.items()}, []
+        for rank, array in got.items():
+            with _explained(self._whom(rank)):
+                if array.size:
+                    tensors = [torch.from_numpy(array)]
+                    works.append((rank, self._group.recv(tensors, rank, _EXCHANGE_TAG)))
+                if content:
+                    works.append((rank, self._group.send([sent], rank, _EXCHANGE_TAG)))
+        for rank, work in works:
+            with _explained(self._whom(rank)):
+                work.wait(wait)
+        return {rank: array.tobytes() for rank, array in got.items()}
+
+    def close(self) -> None:
+        distributed.destroy_process_group(None if self._owns_default else self._group)

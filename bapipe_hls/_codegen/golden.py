@@ -1,0 +1,123 @@
+"""Golden vectors: each stage's messages while the NumPy reference trains on one micro-batch.
+
+The reference rounds as the kernel does, so both make the same choice at every ReLU and maximum.
+"""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bapipe_hls._codegen.trial import trial_for
+from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.reference import ReferenceDevice, reference_devices
+from bapipe_hls._fpga.messages import Message
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.state import State
+from bapipe_hls._ir.optimizers import step_scalars
+from bapipe_hls._ir.views import Home
+from bapipe_hls._planner.design import Design
+from bapipe_host.manifest import Manifest, Receiver, StageManifest
+from bapipe_host.packing import Array
+
+SEED = 2020
+# Beyond these the vectors would take gigabytes and many minutes, and could not be co-simulated.
+_MOST_MACS, _MOST_STATE_VALUES = 2 * 10**9, 2**25
+
+
+@dataclass
+class Call:
+    """One call of the kernel, over a range of its actions."""
+
+    first_action: int
+    names: list[str] = field(default_factory=list)
+    incoming: list[Array] = field(default_factory=list)
+    expected: list[Array] = field(default_factory=list)  # a tensor each
+    awaits: str = "kNothing"
+    streamed: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # to the receiver,
+    inbox: int = 0  # which puts it at this beat
+    out_place: str = "kHost"
+
+    @property
+    def values_in(self) -> int:
+        return sum(message.size for message in self.incoming)
+
+
+class _Recorder:
+    def __init__(self, program: Program, manifest: StageManifest, device: ReferenceDevice) -> None:
+        self.calls: list[Call] = []
+        self._layout, self._manifest, self._device = program.layout, manifest, device
+
+    def listen(self, receiver: Receiver, values: int, messages: int) -> None:
+        self._device.listen(receiver, values, messages)
+
+    def abandon(self) -> None:
+        self._device.abandon()
+
+    def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
+        self._device.call(action, seed, incoming, outgoing)
+        row, layout = self._manifest.actions[action], self._layout
+        mail, last = layout.mail[row.name], self.calls[-1] if self.calls else None
+        # An action joins the call before it, unless there is a message between them.
+        follows = last and last.first_action + len(last.names) == action
+        if (
+            not last
+            or not follows
+            or last.expected
+            or last.out_place != "kHost"
+            or mail.awaits != "kNothing"
+        ):
+            inbox = layout.inbox_address(row.micro_batch) + layout.inbox_starts.get(row.name, 0)
+            beat = inbox // self._manifest.beat_values
+            self.calls.append(
+                Call(action, awaits=mail.awaits, streamed=self._device.streamed_in, inbox=beat)
+            )
+        call, result = self.calls[-1], np.concatenate([outgoing, self._device.streamed_out])
+        call.names.append(row.name)
+        call.incoming.append(incoming.copy())
+        call.expected += [
+            x for x in np.split(result, _tensor_starts(mail.out, layout.state)) if x.size
+        ]
+        call.out_place = mail.out.place
+
+
+def _tensor_starts(message: Message, state: State) -> list[int]:
+    """A pool is split, so that a small tensor's error cannot hide beside a large tensor."""
+    starts = set(message.offsets.values())
+    if any(buffer in (*state.gradients, *state.image) for buffer in message.stand_ins):
+        starts |= {state.offsets[b] + b.size for b in state.members if b.home is Home.TRAINED}
+    return sorted(starts)
+
+
+def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
+    network = design.network
+    macs = network.samples * sum(layer.macs for layer in network.graph.layers)
+    if macs > _MOST_MACS or sum(x.layout.state.size for x in design.programs) > _MOST_STATE_VALUES:
+        return [[] for _ in design.stages]
+    devices = reference_devices(design.programs, manifest, exact=False)
+    recorders = list(map(_Recorder, design.programs, manifest.stages, devices))
+    values, batch, _ = trial_for(design, manifest, network.samples, SEED)
+    # A replica's first micro-batch is not the batch's first, so the samples repeat throughout.
+    repeated = batch[
+        np.arange(manifest.batch if design.stages[0].share else len(batch)) % len(batch)
+    ]
+    stages = [
+        replace(x, schedule=[a for a in x.schedule if a.micro_batch == x.schedule[0].micro_batch])
+        for x in manifest.stages
+    ]
+    with closing(Pipeline(replace(manifest, stages=stages), recorders)) as pipeline:
+        pipeline.load(values)
+        pipeline.predict(batch.inputs)
+        pipeline.accumulate(repeated, SEED)
+        # Adam amplifies rounding, so the update starts from the golden gradients.
+        pipeline.set_gradients(pipeline.gradients())
+        pipeline.update(step_scalars(network.recipe.optimizer, 0.05, 0.01, step=1))
+        pipeline.values()
+    return [recorder.calls for recorder in recorders]
+
+
+def vector_file(calls: list[Call]) -> bytes:
+    """Little-endian float32: for each call, what goes to a receiver, what goes in from
+    the host, and what must come out."""
+    parts = [part for call in calls for part in (call.streamed, *call.incoming, *call.expected)]
+    return np.concatenate([np.zeros(0, np.float32), *parts]).astype("<f4").tobytes()

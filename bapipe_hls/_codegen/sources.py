@@ -1,0 +1,84 @@
+"""Each stage's kernel as C++."""
+
+import hashlib
+from dataclasses import dataclass
+
+from bapipe_hls._codegen.build_file import receiver_kernel
+from bapipe_hls._codegen.rendering import Files, library_files, render
+from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._fpga import shape as depths
+from bapipe_hls._fpga.routines import PASSES
+from bapipe_hls._ir.reductions import REUSE_DISTANCE
+from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.ports import receiver_lanes
+from bapipe_hls._schedules.actions import COMPUTE
+from bapipe_host.manifest import KernelAction
+
+_AFTER_A_STEP = ("report", "store_gradients", "load_gradients", "update", "store")
+
+
+def digest_of(files: Files) -> str:
+    digest = hashlib.sha256()
+    for name, content in sorted(files.items()):
+        digest.update(f"{name} {len(content)}\n".encode() + content)
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class KernelSources:
+    name: str
+    files: Files  # all that it takes to compile the kernel
+    actions: list[KernelAction]
+    array_macs: int
+
+    @property
+    def receiver_source(self) -> str | None:
+        path = f"{self.name}/{receiver_kernel(self.name)}.cpp"
+        return path if path in self.files else None
+
+
+def kernel_sources(design: Design) -> list[KernelSources]:
+    library = library_files()
+    return [_stage_sources(design, index, library) for index in range(len(design.stages))]
+
+
+def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
+    name, kernel, stage = f"stage_{index}", design.kernels[index], design.stages[index]
+    program, shape = kernel.program, stage.shape
+    passes = [(kind.value, m) for kind, m, _ in design.action_lists[index] if kind in COMPUTE]
+    rows = [("load", 0), ("clear", 0), *passes, *((routine, 0) for routine in _AFTER_A_STEP)]
+    streams = program.layout.streams
+    # A receiver puts each micro-batch of a prediction in an inbox of its own.
+    rows += [("predict", m) for m in range(design.micro_batches if any(streams) else 1)]
+    mail = program.layout.mail
+    actions = [
+        KernelAction(x, micro_batch, mail[x].from_host.size, mail[x].to_host, program.cycles[x])
+        for x, micro_batch in rows
+    ]
+    longest = max(max(action.values_in, action.values_out) for action in actions)
+    context = {
+        "name": name,
+        "site": stage.site,
+        "shape": shape,
+        "receiver_lanes": receiver_lanes(stage.site, shape.beat_lanes),
+        "depths": depths,
+        "reuse_distance": REUSE_DISTANCE,
+        "program": program,
+        "memories": kernel.memories,
+        "tables": Tables(program),
+        "actions": actions,
+        "streams": [("to_next", "gradients_arrived")] * streams.after
+        + [("to_previous", "activations_arrived")] * streams.before,
+        # The testbench sends at most two messages in one call.
+        "port_depth": 2 * longest // shape.beat_lanes,
+        "dram_beats": program.layout.dram_size // shape.beat_lanes,
+        "passes": PASSES,
+    }
+    own = {
+        f"{name}/{name}.cpp": render("kernel.cpp", **context),
+        f"{name}/config.hpp": render("config.hpp", **context),
+        f"{name}/program.hpp": render("program.hpp", **context),
+    }
+    if any(streams):
+        own[f"{name}/{receiver_kernel(name)}.cpp"] = render("receiver.cpp", **context)
+    return KernelSources(name, library | own, actions, shape.rows * shape.columns)

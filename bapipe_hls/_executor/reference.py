@@ -1,0 +1,111 @@
+"""A device that interprets a stage's routines instead of running its kernel."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bapipe_hls._executor.executor import QueueLink
+from bapipe_hls._fpga.messages import Message
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.routines import PASSES
+from bapipe_hls._ir.interpreter import numbers
+from bapipe_hls._ir.interpreter.interpreter import Interpreter
+from bapipe_hls._ir.views import Buffer
+from bapipe_host.manifest import Manifest, Receiver
+from bapipe_host.packing import Array
+
+Observations = Mapping[int, Mapping[Buffer, Array]]  # the kernel's buffers, by micro-batch
+_SIDES = {"kActivations": -1, "kGradients": 1, "kPreviousStage": -1, "kNextStage": 1}
+_NOTHING = np.zeros(0, np.float32)
+
+
+class ReferenceDevice:
+    """With `exact` it computes in float64; otherwise it rounds as the kernel does.
+
+    It shares no addresses with the kernel but those that messages expose.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        manifest: Manifest,
+        index: int,
+        links: Mapping[tuple[int, int], QueueLink],
+        exact: bool,
+        observations: Observations,
+    ) -> None:
+        self._layout, self._actions = program.layout, manifest.stages[index].actions
+        self._index, self._links, self._observations = index, links, observations
+        self._rows = None if exact else program.shape.rows
+        state = program.layout.state
+        image = np.zeros(state.size, float if exact else np.float32)
+        self._state = {b: image[start : start + b.size] for b, start in state.offsets.items()}
+        self._in_flight: dict[int, dict[Buffer, Array]] = defaultdict(lambda: dict(self._state))
+        self.streamed_in = self.streamed_out = _NOTHING  # in the latest call
+
+    def listen(self, receiver: Receiver, values: int, messages: int) -> None:
+        """A queue needs no receiver."""
+
+    def abandon(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
+        name, micro_batch = self._actions[action].name, self._actions[action].micro_batch
+        mail, network = self._layout.mail[name], self._layout.network
+        interpreter = Interpreter(
+            network.lanes,
+            network.recipe.block_float,
+            self._rows,
+            self._in_flight[micro_batch],
+            self._observations.get(micro_batch, {}),
+            seed,
+            micro_batch * network.samples,
+            network.tier.halved,
+        )
+        self.streamed_in = self.streamed_out = _NOTHING
+        if side := _SIDES.get(mail.awaits):
+            self.streamed_in = self._links[self._index + side, self._index].receive()
+        self._unpack(mail.inbox, self.streamed_in, interpreter)
+        self._unpack(mail.from_host, incoming, interpreter)
+        interpreter.run(self._layout.routines[name].primitives)
+        result = self._packed(mail.out, interpreter)
+        if side := _SIDES.get(mail.out.place):
+            self.streamed_out = result
+            self._links[self._index, self._index + side].send(result)
+        else:
+            outgoing[:] = result
+        last_pass = "weights" if self._layout.passes.splits_backward else "backward"
+        if name == last_pass or name not in PASSES:
+            del self._in_flight[micro_batch]
+
+    def _unpack(self, message: Message, floats: Array, interpreter: Interpreter) -> None:
+        tier = self._layout.network.tier
+        for buffer in message.stand_ins:
+            own = floats[message.offsets[buffer] :][: tier.floats(buffer)]
+            interpreter.buffer(buffer)[:] = (
+                numbers.from_halves(own) if buffer in tier.halved else own
+            )
+
+    def _packed(self, message: Message, interpreter: Interpreter) -> Array:
+        halved, parts = self._layout.network.tier.halved, [_NOTHING]
+        with np.errstate(over="ignore"):
+            for buffer in message.stand_ins:
+                values = interpreter.buffer(buffer).astype(np.float32)
+                parts.append(numbers.as_halves(values) if buffer in halved else values)
+        return np.concatenate(parts)
+
+
+def reference_devices(
+    programs: Sequence[Program],
+    manifest: Manifest,
+    exact: bool,
+    observations: Observations | None = None,
+) -> list[ReferenceDevice]:
+    stages = enumerate(manifest.stages)
+    links = {(x.sender, index): QueueLink() for index, stage in stages for x in stage.receivers}
+    return [
+        ReferenceDevice(program, manifest, index, links, exact, observations or {})
+        for index, program in enumerate(programs)
+    ]

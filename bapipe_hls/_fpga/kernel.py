@@ -1,0 +1,64 @@
+"""A stage's program placed on a chip: where its memories go, and what it takes of the budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bapipe_hls._fpga.logic import logic_of
+from bapipe_hls._fpga.memories import (
+    BANDS,
+    Placement,
+    bank_depth,
+    geometry,
+    placements,
+    table_blocks,
+)
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._resources import Resources
+
+
+class Memory(NamedTuple):
+    name: str
+    kind: str
+    depth: int
+    banks: int
+    used_bytes: int
+
+    @property
+    def is_band(self) -> bool:
+        return self.name in BANDS
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    program: Program
+    placement: Placement
+    resources: Resources
+    beside: Resources  # the part of them that its region's links take
+
+    @property
+    def memories(self) -> list[Memory]:
+        memories = []
+        for name, values in self.program.sizes.items():
+            form = geometry(self.program.shape, name, self.program.extras)
+            kind = self.placement[name]
+            used = form.copies * values // form.word_values * form.word_bits // 8
+            memories.append(
+                Memory(name, kind, int(bank_depth(form, values, kind)), form.banks, used)
+            )
+        return memories
+
+
+def place(
+    program: Program, budget: Resources, beside: Resources, sizes: Mapping[str, int] | None = None
+) -> Kernel:
+    """Takes the placement that strains the budget least. It may still not fit. With `sizes`, the
+    resources are what they would be if the memories had to hold that much."""
+    dsp, lut = logic_of(program.shape, program.extras)
+    logic, roms = (dsp + beside.dsp, lut + beside.lut), table_blocks(program.tables) + beside.bram18
+    options = placements(program.shape, sizes or program.sizes, roms, program.extras)
+    kernels = [
+        Kernel(program, placement, Resources(*logic, *map(int, blocks)), beside)
+        for placement, blocks in options
+    ]
+    return min(kernels, key=lambda k: sorted(k.resources.shares(budget).values(), reverse=True))

@@ -1,0 +1,92 @@
+"""Turns a primitive's loops into the engine's cursors."""
+
+from collections.abc import Iterable, Mapping
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.instructions import LEVELS, Loop, Nest, Track, points
+from bapipe_hls._ir.ir import Index, Primitive
+from bapipe_hls._ir.views import ceil_div, divisors
+
+# A block RAM is 512 words deep at its widest, so this many partial results cost no more than one.
+PARTIAL_ROWS = 512
+_FEWEST_USEFUL_ROWS = 32
+
+
+class Tracks:
+    """What each track follows, as an index of the primitive's loops."""
+
+    def __init__(
+        self, primitive: Primitive, indices: Mapping[Track, Index], lengths: Mapping[Track, int]
+    ) -> None:
+        followed, sizes = dict(indices), dict(lengths)
+        edges = primitive.edges
+        for track, (index, size) in zip((Track.EDGE0, Track.EDGE1), edges, strict=False):
+            followed[track], sizes[track] = index, size
+        assert len(edges) <= 2
+        self.origins = {track: index.offset for track, index in followed.items()}
+        self.limits = {track: size - 1 for track, size in sizes.items()}
+        self.extents = primitive.turn_extents
+        self._strides = [[0] * len(Track) for _ in primitive.extents]
+        for track, index in followed.items():
+            for loop, scale in index.terms:
+                self._strides[loop][track] = scale
+        self.advances = {
+            (round_, track): step
+            for round_, loop in enumerate(primitive.rounds)
+            if loop is not None
+            for track, step in zip(Track, self._strides[loop], strict=True)
+            if step
+        }
+
+    def stride(self, loop: int, track: Track) -> int:
+        return self._strides[loop][track]
+
+    def nest(self, loops: Iterable[int], steps: Mapping[int, int]) -> list[Loop]:
+        """`loops` come outermost first, and go by their step at a time."""
+        return merged(
+            Loop(
+                ceil_div(self.extents[loop], steps.get(loop, 1)),
+                _scaled(self._strides[loop], steps.get(loop, 1)),
+            )
+            for loop in reversed(list(loops))
+        )
+
+
+def _scaled(strides: Iterable[int], factor: int) -> tuple[int, ...]:
+    return tuple([stride * factor for stride in strides])
+
+
+def merged(loops: Iterable[Loop]) -> list[Loop]:
+    """Drops loops that run once, and joins a loop to the one that it continues."""
+    result: list[Loop] = []
+    for loop in loops:
+        if result and loop.strides == _scaled(result[-1].strides, result[-1].trips):
+            result[-1] = Loop(result[-1].trips * loop.trips, result[-1].strides)
+        elif loop.trips > 1:
+            result.append(loop)
+    return result
+
+
+def split_rows(loops: Nest, keeps_partials: bool) -> tuple[list[Loop], list[Loop]]:
+    """The inner loops that make a block, and the rest. Their order is kept."""
+    rows, rest = list(loops[:LEVELS]), list(loops[LEVELS:])
+    if not keeps_partials:
+        return rows, rest
+    for level, loop in enumerate(rows):
+        inside = points(rows[:level])
+        if inside * loop.trips > PARTIAL_ROWS:
+            trips = max(d for d in divisors(loop.trips) if inside * d <= PARTIAL_ROWS or d == 1)
+            if inside * trips < _FEWEST_USEFUL_ROWS:  # an awkward length: deepen the memory instead
+                trips = min(d for d in divisors(loop.trips) if d > trips)
+            above = Loop(loop.trips // trips, _scaled(loop.strides, trips))
+            block = merged([*rows[:level], Loop(trips, loop.strides)])
+            return block, merged([above, *rows[level + 1 :], *rest])
+    return rows, rest
+
+
+def check_depth(note: str, *nests: Nest) -> None:
+    if any(len(nest) > LEVELS for nest in nests):
+        raise InputError(
+            f"A layer's {note} has more separate axes than the engine's loops can follow. "
+            "Reshape its tensors to fewer axes."
+        )

@@ -1,0 +1,85 @@
+"""Maps, reductions and moves as instructions for the vector unit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bapipe_hls._fpga.instructions import LEVELS, Instruction, Loop, Read, Track, Unit
+from bapipe_hls._fpga.loops import Tracks, check_depth, split_rows
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.timing import busy_block_cycles, vector_iterations
+from bapipe_hls._ir.ir import Access, Primitive, along
+from bapipe_hls._ir.reductions import REUSE_DISTANCE
+from bapipe_hls._ir.views import Home
+
+
+def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
+    out, lane = primitive.out, primitive.out.lane_loop
+    if not primitive.runs_in_lanes(lane):
+        lane = None
+    sources = {Track(i): x for i, x in enumerate(primitive.operands) if isinstance(x, Access)}
+    indices = {track: x.address for track, x in (*sources.items(), (Track.OUT, out))}
+    if draw := primitive.draw:
+        indices[Track.A], indices[Track.B] = draw.element, draw.sample
+    lengths, steps = {}, {}
+    if lane is not None:
+        indices[Track.LANE], lengths[Track.LANE] = along(lane), primitive.extents[lane]
+        steps[lane] = shape.vector_lanes
+    tracks = Tracks(primitive, indices, lengths)
+
+    # In the order of the output's addresses, which a narrow instruction must keep to.
+    order = sorted(out.loops, key=lambda loop: -abs(tracks.stride(loop, Track.OUT)))
+    kept = tracks.nest(order, steps)
+    base = Instruction(
+        Unit.VECTOR,
+        primitive.note,
+        {track: x.buffer for track, x in (*sources.items(), (Track.OUT, out))},
+        origins=tracks.origins,
+        limits=tracks.limits,
+        sums=tracks.nest(primitive.reduced, {}),
+        mode=primitive.op.value,
+        narrow=lane is None,
+        folds=1 if lane is None else shape.vector_folds,
+        by_max=primitive.by_max,
+        salt=draw.salt if draw else 0,
+        in_place=bool(primitive.resumes),
+        resumes=sum(1 << primitive.rounds.index(loop) for loop in primitive.resumes),
+        advances=tracks.advances,
+    )
+    candidates = [
+        _blocked(base, primitive, lane, rows, outer)
+        for rows, outer in _blockings(kept, list(sources), in_order=lane is None)
+    ]
+    best = min(candidates, key=lambda i: (len(i.outer) > LEVELS, vector_iterations(i)))
+    check_depth(primitive.note, best.outer, best.sums)
+    return best
+
+
+def _blockings(
+    kept: list[Loop], sources: list[Track], in_order: bool
+) -> Iterator[tuple[list[Loop], list[Loop]]]:
+    """All loops as one block; and for each operand, the block over which it can be held."""
+    yield kept, []
+    for track in sources:
+        still = [loop for loop in kept if loop.strides[track] == 0]
+        if still and len(still) < len(kept) and (not in_order or still == kept[: len(still)]):
+            yield still, [loop for loop in kept if loop.strides[track] != 0]
+
+
+def _blocked(
+    base: Instruction, primitive: Primitive, lane: int | None, rows: list[Loop], outer: list[Loop]
+) -> Instruction:
+    rows, rest = split_rows(rows, keeps_partials=bool(base.sums))
+
+    def read(track: int, source: Access) -> Read:
+        moves = any(loop.strides[track] for loop in rows) or bool(primitive.edges_of(source))
+        one_value = lane is None or source.lane_loop != lane
+        return Read(moves, one_value, from_band=source.buffer.home is Home.FETCHED)
+
+    operands = [
+        read(i, x) if isinstance(x, Access) else x for i, x in enumerate(primitive.operands)
+    ]
+    instruction = replace(base, rows=rows, outer=rest + outer, operands=operands)
+    if not base.sums:
+        return instruction
+    distance = REUSE_DISTANCE + base.folds - 1  # the first fold reads, and the last writes
+    return replace(instruction, idle=max(0, distance - busy_block_cycles(instruction)))

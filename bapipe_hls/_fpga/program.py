@@ -1,0 +1,140 @@
+"""A stage's phases as instructions for an engine of one shape."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bapipe_hls._fpga.array_timing import array_partial_rows
+from bapipe_hls._fpga.chip_map import ChipMap
+from bapipe_hls._fpga.extras import Extras, extras_for
+from bapipe_hls._fpga.instructions import Instruction, Unit, entry_count, points
+from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.lower_array import lower_product
+from bapipe_hls._fpga.lower_lookup import lower_lookup
+from bapipe_hls._fpga.lower_quantise import lower_quantise
+from bapipe_hls._fpga.lower_vector import lower_vector
+from bapipe_hls._fpga.memories import Tables
+from bapipe_hls._fpga.routines import EACH_STEP, PASSES
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.tasks import Burst, Phase, Task
+from bapipe_hls._fpga.timing import Mover, Paces, burst_cycles, instruction_cycles, phase_cycles
+from bapipe_hls._ir.ir import Op
+
+_FULL_PACES = Paces()
+
+
+def lower(task: Task, shape: EngineShape) -> Instruction:
+    primitive = task.primitive
+    if primitive.op is Op.PRODUCT:
+        instruction = lower_product(primitive, shape)
+    elif primitive.op is Op.LOOKUP:
+        instruction = lower_lookup(primitive, shape.lanes)
+    elif primitive.op is Op.QUANTISE:
+        instruction = lower_quantise(primitive, shape)
+    else:
+        instruction = lower_vector(primitive, shape)
+    return replace(
+        instruction,
+        rectifies=task.rectifies,
+        shortens=task.shortens,
+        flag_use=task.flag_use,
+        echo=task.echo,
+    )
+
+
+def partial_rows(instruction: Instruction) -> int:
+    """How many rows of partial results the instruction keeps."""
+    if instruction.unit is Unit.VECTOR:
+        return points(instruction.rows) if instruction.sums else 0
+    return array_partial_rows(instruction) if instruction.unit is Unit.ARRAY else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    layout: Layout
+    shape: EngineShape
+    paces: Paces = _FULL_PACES
+
+    @cached_property
+    def chip(self) -> ChipMap:
+        return ChipMap(self.layout)
+
+    @cached_property
+    def instructions(self) -> Mapping[Task, Instruction]:
+        """In the order of the table."""
+        return {task: lower(task, self.shape) for x in self.layout.phases() for task in x.tasks}
+
+    @cached_property
+    def entries(self) -> Mapping[Task, range]:
+        """Each instruction's place in the table."""
+        places, end = {}, 0
+        for task, instruction in self.instructions.items():
+            places[task] = range(end, end := end + 1 + entry_count(instruction))
+        return places
+
+    @cached_property
+    def tables(self) -> Tables[int]:
+        phases, routines = self.layout.phases(), self.layout.routines
+        return Tables(
+            sum(map(len, self.entries.values())),
+            len(phases),
+            max(sum(len(x.fetches) for x in phases), sum(len(x.spills) for x in phases)),
+            self.layout.network.micro_batches * (1 + sum(name in routines for name in PASSES)),
+        )
+
+    def beats(self, burst: Burst, values: int) -> int:
+        """For that many values of the burst's tensor."""
+        return (values >> self.layout.is_halved(burst.band.buffer)) // self.shape.beat_lanes
+
+    def _mover(self, routine: str, bursts: Sequence[Burst]) -> Mover[int]:
+        links = {"kNextStage": self.paces.to_next, "kPreviousStage": self.paces.to_previous}
+        cycles = dram_beats = 0
+        for burst in bursts:
+            beats = self.beats(burst, burst.band.size)
+            pace = links.get(self.layout.locate_far(routine, burst.band.buffer)[0])
+            cycles += burst_cycles(beats, pace)
+            dram_beats += beats * (pace is None)
+        return Mover(cycles, dram_beats)
+
+    def phase_cycles(self, routine: str, phase: Phase) -> int:
+        own = (self.instructions[task] for task in phase.tasks)
+        engine = sum(instruction_cycles(i, self.shape, self.extras) for i in own)
+        reader, writer = (self._mover(routine, x) for x in (phase.fetches, phase.spills))
+        return int(phase_cycles(math.prod(phase.counts), reader, engine, writer, self.paces.dram))
+
+    @cached_property
+    def cycles(self) -> Mapping[str, int]:
+        return {
+            name: sum(
+                x.steps * self.phase_cycles(name, phase) for x in blocks for phase in x.phases
+            )
+            for name, blocks in self.layout.blocks.items()
+        }
+
+    def dram_beats(self, routine: str) -> int:
+        return sum(
+            block.steps
+            * math.prod(x.counts)
+            * self._mover(routine, [*x.fetches, *x.spills]).dram_beats
+            for block in self.layout.blocks[routine]
+            for x in block.phases
+        )
+
+    def step_cycles(self, micro_batches: int) -> int:
+        once, each = (
+            sum(self.cycles.get(name, 0) for name in names) for names in (EACH_STEP, PASSES)
+        )
+        return once + micro_batches * each
+
+    @cached_property
+    def extras(self) -> Extras:
+        primitives = (task.primitive for x in self.layout.phases() for task in x.tasks)
+        return extras_for(primitives, self.layout.network.tier.band_values is not None)
+
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
+        """What each memory must hold, in values."""
+        rows = max(map(partial_rows, self.instructions.values()))
+        slot = self.shape.banks("partials") * self.shape.lanes
+        return {**self.chip.sizes, "partials": max(rows, 1) * slot}

@@ -1,0 +1,112 @@
+"""Makes a Model of a torch module."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten_with_path
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._from_torch.module import Example, borrowed
+from bapipe_hls._from_torch.probe import Findings, probe
+from bapipe_hls._from_torch.proof import prove
+from bapipe_hls._from_torch.tracing import export, quiet
+from bapipe_hls._frontend.model import Model
+from bapipe_hls._frontend.module_record import ModuleRecord, write_record
+from bapipe_hls._frontend.names import Names
+from bapipe_hls._frontend.writing import digest_of
+from bapipe_hls._graph.graph import Argument
+
+
+def model_of(module: Any, example_inputs: Any) -> Model:
+    _check(module)
+    example = Example.of(example_inputs)
+    with quiet():
+        try:
+            findings = probe(module, example)
+        except Exception as error:  # the user's own code
+            cause = f"in training mode, it fails on the example inputs: {error}"
+            raise _cannot_export(module, cause) from error
+        try:
+            return _proven(module, example, findings)
+        except InputError:
+            if not findings.elementwise:
+                raise
+            # A backward pass may use what cannot be exported, and still be the plain derivative.
+            try:
+                return _proven(module, example, findings._replace(elementwise=set()))
+            except InputError:
+                pass
+            raise
+
+
+def _check(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}.")
+    owners: dict[int, str] = {}
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise InputError(f"The parameter {name!r} has no values yet. Initialise the module.")
+        if parameter.dtype != torch.float32:
+            raise InputError(f"The parameter {name!r} is {parameter.dtype}. Call module.float().")
+        if parameter.numel() and (owner := owners.setdefault(parameter.data_ptr(), name)) != name:
+            raise InputError(
+                f"The parameters {owner!r} and {name!r} share their memory, which an export cannot "
+                "keep. To tie them, assign the Parameter itself, and not its data."
+            )
+    if any(getattr(part, "scale_grad_by_freq", False) for part in module.modules()):
+        raise InputError(
+            "An Embedding has scale_grad_by_freq, which is not supported. Turn it off."
+        )
+
+
+def _cannot_export(module: nn.Module, cause: object) -> InputError:
+    first_line = str(cause).strip().partition("\n")[0]
+    return InputError(f"Torch cannot export {type(module).__name__}: {first_line}")
+
+
+def _proven(module: nn.Module, example: Example, findings: Findings) -> Model:
+    with borrowed(module):
+        try:
+            proto, inputs = export(module, example, findings)
+        except torch.onnx.errors.OnnxExporterError as error:
+            raise _cannot_export(module, error.__cause__ or error) from error
+        record = _record_of_state(proto, module, findings.reached)
+    record.arguments = list(_arguments(example, inputs))
+    write_record(proto, record)
+    model = Model(None, type(module).__name__, (), digest_of(proto), proto)
+    prove(model, module, example, inputs, record.state)
+    return model
+
+
+def _arguments(example: Example, inputs: Sequence[str | None]) -> Iterator[Argument]:
+    leaves, _ = tree_flatten_with_path(example.arguments())
+    for ((_, *keys), leaf), name in zip(leaves, inputs, strict=True):
+        path = tuple(step for key in keys for step in astuple(key))  # type: ignore[call-overload]
+        yield Argument(path, name, None if name else repr(leaf))
+
+
+def _record_of_state(proto: onnx.ModelProto, module: nn.Module, reached: set[int]) -> ModuleRecord:
+    """What the graph does not read is stored too, so that the state comes back whole."""
+    graph = proto.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    names = Names({*stored, *(x for node in graph.node for x in (*node.input, *node.output))})
+    aliases: dict[int, list[str]] = {}
+    tensors = module.state_dict(keep_vars=True)
+    for key, value in tensors.items():
+        if isinstance(value, Tensor):
+            aliases.setdefault(id(value), []).append(key)
+    record = ModuleRecord(state={}, frozen=[])
+    for keys in aliases.values():
+        value, name = tensors[keys[0]], next((key for key in keys if key in stored), None)
+        if name is None:
+            name = names.new(keys[0])
+            graph.initializer.append(numpy_helper.from_array(value.detach().cpu().numpy(), name))
+        record.state |= dict.fromkeys(keys, name)
+        if isinstance(value, nn.Parameter) and id(value) not in reached:
+            record.frozen.append(name)
+    return record

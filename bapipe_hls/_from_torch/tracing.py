@@ -1,0 +1,200 @@
+"""Calls torch's exporter, so that it records what it would otherwise lose or get wrong."""
+
+import contextlib
+import io
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from bapipe_hls._from_torch.module import Example, tensors_in
+from bapipe_hls._from_torch.probe import Findings, under_no_grad
+from bapipe_hls._frontend.exporter import Exporter
+from bapipe_hls._frontend.names import Names
+
+# These hold the paths of the user's source files, which would change the model's digest.
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
+
+
+class Export(NamedTuple):
+    proto: onnx.ModelProto
+    inputs: list[str | None]  # for each leaf of the example, the model's input, if it is a tensor
+
+
+def export(module: nn.Module, example: Example, findings: Findings) -> Export:
+    positional, keywords = example.arguments()
+    with contextlib.ExitStack() as changes:
+        for function in findings.elementwise:
+            changes.enter_context(patch.object(function, "forward", _with_its_slope(function)))
+        rewriter = changes.enter_context(_Rewriter(findings.stops_elsewhere))
+        changes.enter_context(module.register_forward_pre_hook(rewriter.start, prepend=True))
+        changes.enter_context(module.register_forward_hook(rewriter.stop))
+        program = torch.onnx.export(
+            module, positional, kwargs=keywords, dynamo=True, optimize=False, verbose=False
+        )
+    assert program is not None
+    proto: onnx.ModelProto = program.model_proto
+    _mend(proto)
+    assert program.exported_program is not None
+    specs = program.exported_program.graph_signature.input_specs
+    names = [spec.arg.name for spec in specs if spec.kind is InputKind.USER_INPUT]
+    pairs = zip(names, example.leaves, strict=True)
+    return Export(proto, [name if isinstance(leaf, Tensor) else None for name, leaf in pairs])
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter warns of training mode, and of packages that play no part."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+class _Context:
+    """Stands in for a Function's, whose saved tensors cannot be read during its forward pass."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
+        self.saved_tensors: tuple[Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        self.saved_tensors = tensors
+
+    def set_materialize_grads(self, _: bool) -> None:
+        """There is always a gradient."""
+
+
+def _with_its_slope(function: Any) -> Any:
+    """The exporter ignores a Function's backward pass. So its result is detached, and gains terms
+    that are zero but have that pass's slopes: slope * (x - x.detach())."""
+    forward = function.forward
+    sets_up = function.setup_context is not torch.autograd.Function.setup_context
+
+    def traced(*given: Any) -> Tensor:
+        args = given if sets_up else given[1:]
+        context = _Context(args)
+        plain = tree_map_only(Tensor, torch.detach, args)
+        result: Tensor = forward(*plain) if sets_up else forward(context, *plain)
+        if sets_up:
+            function.setup_context(context, plain, result)
+        slopes = function.backward(context, torch.ones_like(result))
+        slopes = slopes if isinstance(slopes, tuple) else (slopes,)
+        for x, still, slope in zip(args, plain, slopes, strict=False):
+            if isinstance(x, Tensor) and x.requires_grad and slope is not None:
+                result = result + (x - still) * slope
+        return result
+
+    return staticmethod(traced)
+
+
+class _Rewriter(TorchFunctionMode):
+    """Changes the module's calls, between `start` and `stop`, and leaves the exporter's own."""
+
+    def __init__(self, detaches: bool) -> None:
+        """If it `detaches`, whatever is computed under `no_grad` says so."""
+        self._detaches, self._active = detaches, False
+
+    def start(self, *_: object) -> None:
+        self._active = True
+
+    def stop(self, *_: object) -> None:
+        self._active = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._active:
+            return function(*args, **kwargs)
+        result = _exportable(function, args)(*args, **kwargs)
+        if self._detaches and under_no_grad():
+            sources = tensors_in((args, kwargs))
+            if any(x.requires_grad for x in sources) and all(x is not result for x in sources):
+                return _detached(result)
+        return result
+
+
+def _exportable(function: Any, args: Sequence[Any]) -> Any:
+    if function == Tensor.data.__get__:  # type: ignore[attr-defined]
+        return torch.detach
+    if function is nn.functional.dropout:
+        return _dropout
+    if function is torch.lstm and not isinstance(args[1], Tensor):  # as a packed sequence's is
+        return _lstm
+    if function is Tensor.__setitem__:  # as in a straight-through estimator's `g[x > 1] = 0`
+        x, index, value = args
+        is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == x.shape
+        return Tensor.masked_fill_ if is_mask and isinstance(value, int | float) else function
+    return function
+
+
+def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """In place, the exporter would spell it out as random numbers."""
+    result = nn.functional.dropout(x, p, training)
+    return x.copy_(result) if inplace and result is not x else result
+
+
+def _lstm(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *settings: Any) -> Any:
+    """The exporter leaves out the dropout between layers, so each then gets a call of its own."""
+    has_biases, layers, ratio, training, *layout = settings
+    if layers == 1 or not (ratio and training):
+        return torch.lstm(x, list(state), list(weights), *settings)
+    count, directions, ends = len(weights) // layers, len(state[0]) // layers, []
+    alone: list[Any] = [has_biases, 1, 0.0, training, *layout]
+    for layer in range(layers):
+        x, *end = torch.lstm(
+            nn.functional.dropout(x, ratio) if layer else x,
+            [part[layer * directions : (layer + 1) * directions] for part in state],
+            list(weights[layer * count : (layer + 1) * count]),
+            *alone,
+        )
+        ends.append(end)
+    return x, *map(torch.cat, zip(*ends, strict=True))
+
+
+def _detached(result: Any) -> Any:
+    return tree_map_only(Tensor, torch.detach, result) if tensors_in(result) else result
+
+
+def _mend(proto: onnx.ModelProto) -> None:
+    graph, exporter = proto.graph, Exporter(proto)
+    names = Names({x for node in graph.node for x in (*node.input, *node.output)})
+    minus_infinity = None
+    for node in graph.node:
+        if node.op_type == "Dropout":  # training applies it in any mode; a runtime then does not
+            del node.input[2:]
+        elif node.op_type == "Where" and _fills_attention_mask(node, exporter, graph):
+            node.input[2] = minus_infinity = minus_infinity or names.new("minus_infinity")
+        kept = [(x.key, x.value) for x in node.metadata_props if x.key != _STACK_TRACE]
+        del node.metadata_props[:]
+        for key, value in kept:
+            node.metadata_props.add(key=key, value=value)
+    if minus_infinity:
+        fill = numpy_helper.from_array(np.array(-math.inf, np.float32))
+        graph.node.insert(0, onnx.helper.make_node("Constant", [], [minus_infinity], value=fill))
+
+
+def _fills_attention_mask(node: onnx.NodeProto, exporter: Exporter, graph: onnx.GraphProto) -> bool:
+    """The exporter fills it with the least float, so a query that sees no key would get the mean of
+    the values. With minus infinity it gets zeros, as in torch."""
+    if exporter.call(node)[0] != "scaled_dot_product_attention":
+        return False
+    fill = next((x for x in graph.node if x.output[0] == node.input[2]), None)
+    if fill is None or fill.op_type != "Constant" or fill.attribute[0].name != "value":
+        return False
+    return bool((numpy_helper.to_array(fill.attribute[0].t) == np.finfo(np.float32).min).all())

@@ -1,0 +1,138 @@
+"""What a file tells about the tool that wrote it. The same nodes mean different things in each."""
+
+import re
+from collections.abc import Iterable
+
+import onnx
+
+from bapipe_hls._frontend.module_record import read_record
+from bapipe_hls._frontend.roles import Verdict
+from bapipe_hls._frontend.values import Array, compact
+from bapipe_hls._graph.weights import Role
+
+KEEP_ALL = "export with torch.onnx.export(..., dynamo=True, optimize=False)"
+ABSENT = ""  # an argument of None, for which the exporter may have made a constant
+
+_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_FX_NODE, _SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
+_ARGUMENT = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.M)
+_CALL = re.compile(r"target=torch\.ops\.aten\.(\w+)[^\]]*\]\(args = \((.*)\), kwargs")
+# A node has its torch function's name. These change values, where others only pick or move them.
+_FORMULA = re.compile(
+    r"(abs|ceil|clamp\w*|clip|cos|div|elu|eq|exp|floor|ge|gt|le|linalg_\w+|linear|log|log1p|lt"
+    r"|masked_fill|matmul|maximum|mean|minimum|mm|mul|ne|pow|reciprocal|relu|round|rsqrt|sigmoid"
+    r"|sign|sin|softmax|softplus|sqrt|square|sum|tanh|tril|triu|where)(_\d+)?"
+)
+_MARKS = {
+    "PARAMETER": Verdict(Role.TRAINED, "the exporter marks it as a parameter"),
+    "BUFFER": Verdict(Role.FROZEN, "the exporter marks it as a buffer"),
+}
+_NO_PARAMETER = Verdict(Role.FROZEN, "the exporter marks it as a constant, or made it from ones")
+_NO_GRADIENT = Verdict(Role.FROZEN, "it gets no gradient in the module")
+
+
+def _metadata(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+    return next((entry.value for entry in entries if entry.key == key), "")
+
+
+class Exporter:
+    """PyTorch's dynamo exporter leaves much in metadata: which tensors were parameters, what each
+    folded tensor came from, and the call behind each node."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        graph, self.record = proto.graph, read_record(proto)
+        signature = _metadata(graph.metadata_props, _SIGNATURE).partition("# outputs")[0]
+        found = _ARGUMENT.findall(signature)
+        self._targets = {"": ABSENT} | {argument: target for argument, _, target in found}
+        self.kinds: dict[str, str] = {target: kind for _, kind, target in found}
+        self.folded_from: dict[str, list[str]] = {}  # for what was folded from parameters
+        self.blends: set[str] = set()  # those of them that came from several stored tensors
+        self.formulas: set[str] = set()  # those that are more than their rearranged values
+        self.marks: dict[str, Verdict] = {}
+        for info in (*graph.input, *graph.value_info):
+            if kind := _metadata(info.metadata_props, _KIND):
+                self.kinds.setdefault(info.name, kind)
+            elif found and (origins := _metadata(info.metadata_props, _FOLDED_FROM)):
+                self.derive(info.name, re.findall(r"'(.*?)'", origins))
+        self.marks |= {name: _MARKS.get(kind, _NO_PARAMETER) for name, kind in self.kinds.items()}
+        self.marks |= dict.fromkeys(self.record.frozen if self.record else (), _NO_GRADIENT)
+        self.from_torch = proto.producer_name == "pytorch"
+        self.from_tensorflow = proto.producer_name == "tf2onnx"
+        self.from_scikit_learn = proto.producer_name == "skl2onnx"
+        self.is_dynamo = bool(self.kinds or (self.from_torch and graph.metadata_props))
+        self._has_training_batchnorm = self.from_torch and any(
+            self._is_training(node) and any(x.endswith("running_mean") for x in node.input)
+            for node in graph.node
+            if node.op_type == "BatchNormalization"
+        )
+        self.confirmed_ties: set[str] = set()
+        self._aliases: dict[str, list[str]] = {}
+        for alias, name in self.record.state.items() if self.record else ():
+            self._aliases.setdefault(name, []).append(alias)
+
+    def derive(self, name: str, origins: list[str]) -> None:
+        if parameters := [x for x in origins if self.kinds.get(x) == "PARAMETER"]:
+            self.folded_from[name] = parameters
+            if sum(x in self.kinds for x in origins) > 1:
+                self.blends.add(name)
+            if any(_FORMULA.fullmatch(x) for x in (name, *origins) if x not in self.kinds):
+                self.formulas.add(name)
+        else:
+            self.marks[name] = _NO_PARAMETER
+
+    @property
+    def keeps_weights_in_nodes(self) -> bool:
+        """In Constant or ConstantOfShape, which PyTorch uses only for constants."""
+        return not self.from_torch
+
+    @property
+    def merges_by_identity(self) -> bool:
+        """The legacy exporter leaves Identity(other) for a parameter that equals another."""
+        return self.from_torch and not self.is_dynamo
+
+    def names_of(self, name: str) -> list[str]:
+        """What a user may call a tensor."""
+        origins = self.folded_from.get(name, [])
+        return [name, *self._aliases.get(name, ()), *(origins if len(origins) == 1 else ())]
+
+    def shows_tie(self, name: str) -> bool:
+        """Whether several uses of a tensor are known to be the model's own."""
+        return self.merges_by_identity or name in self.confirmed_ties
+
+    def may_be_either(self, name: str, array: Array, role: Role) -> bool:
+        """Whether a guess at its role is worth a warning. The legacy exporter stores nothing but
+        parameters and buffers under the module's names; other tools store every literal too."""
+        if self.merges_by_identity:
+            return "::" not in name and not name.isdigit()
+        return role is Role.FROZEN and bool(compact(array).min() < compact(array).max())
+
+    def call(self, node: onnx.NodeProto) -> tuple[str, list[str | None]]:
+        """The torch function behind a node, and the names of those arguments that are stored."""
+        match = _CALL.search(_metadata(node.metadata_props, _FX_NODE))
+        arguments = re.findall(r"%(\w+)|\bNone\b", match[2]) if match else []
+        return match[1] if match else "", [self._targets.get(name) for name in arguments]
+
+    def detaches(self, node: onnx.NodeProto) -> bool:
+        return node.op_type == "Identity" and self.call(node)[0] == "detach"
+
+    def holds_statistics(self, node: onnx.NodeProto) -> bool:
+        """In an export of a module that was training, any other BatchNorm was meant to be held."""
+        if self.record is not None:
+            return self.call(node)[0].endswith("no_training")
+        return self._has_training_batchnorm and not self._is_training(node)
+
+    def _is_training(self, node: onnx.NodeProto) -> bool:
+        """The legacy exporter gives it the new statistics as outputs, and dynamo cites the call."""
+        return len(node.output) > 1 or self.call(node)[0].endswith("_functional")
+
+    def module_of(self, node: onnx.NodeProto) -> str:
+        scopes = re.findall(r"'(.*?)'", _metadata(node.metadata_props, _SCOPES))
+        return str(scopes[-2]) if len(scopes) > 1 else ""
+
+    def padding_row(self, node: onnx.NodeProto) -> int | None:
+        match = _CALL.search(_metadata(node.metadata_props, _FX_NODE))
+        is_embedding = match and match[1] == "embedding" and node.op_type == "Gather"
+        row = re.match(r"%\w+, %\w+, (\d{1,9})\b", match[2]) if match and is_embedding else None
+        return int(row[1]) if row else None

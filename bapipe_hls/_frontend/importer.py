@@ -1,0 +1,154 @@
+"""Builds the layer graph of an ONNX model.
+
+Shapes are traced at the file's own batch size, so that one baked into a Reshape resolves, and the
+axis that holds the samples is followed from node to node. Layers keep one sample's share.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from bapipe_hls._errors import InputError, about
+from bapipe_hls._frontend.inputs import Inputs, UnequalBatchesError
+from bapipe_hls._frontend.model import Model
+from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.readers.registry import OPERATORS
+from bapipe_hls._frontend.source import Source
+from bapipe_hls._frontend.tracer import Trace
+from bapipe_hls._frontend.values import Activation
+from bapipe_hls._graph.graph import Argument, Graph, Port
+from bapipe_hls._graph.rewrites import with_exact_quotients
+from bapipe_hls._graph.weights import Role, Shape
+from bapipe_hls._text import listed
+
+_PROBE = 2  # the least batch size that shows where an open batch goes
+
+
+def import_graph(
+    model: Model,
+    input_shapes: Mapping[str, Shape],
+    freeze: Sequence[str] = (),
+    unfreeze: Sequence[str] = (),
+) -> Graph:
+    graph = checked_graph(model, input_shapes, freeze, unfreeze)
+    if not any(parameter.role is Role.TRAINED for parameter in graph.parameters.values()):
+        raise InputError(
+            f"{model._name}: It has no parameter to train. `bapipe inspect` gives the reasons."
+        )
+    return graph
+
+
+def checked_graph(
+    model: Model,
+    input_shapes: Mapping[str, Shape],
+    freeze: Sequence[str] = (),
+    unfreeze: Sequence[str] = (),
+) -> Graph:
+    """It may have nothing to train."""
+    with about(model._name):
+        trace = trace_model(model, input_shapes, freeze, unfreeze)
+        if trace.problems:
+            lines = ["These nodes cannot be trained:", *(f"  {x}" for x in trace.problems)]
+            if any(problem.reason is None for problem in trace.problems):
+                lines.append(
+                    "Replace the unsupported operators, and export again. Supported: "
+                    f"{', '.join(sorted(OPERATORS))}."
+                )
+            if any(problem.mixes_samples for problem in trace.problems):
+                lines.append(
+                    "Each input needs an axis of samples, and only BatchNorm may mix them."
+                )
+            raise InputError("\n".join(lines))
+        graph = with_exact_quotients(graph_of(model._source, trace))
+        return replace(graph, arguments=_arguments(model))
+
+
+def _arguments(model: Model) -> tuple[Argument, ...]:
+    record, graph = model._source.exporter.record, model._proto.graph
+    if record and record.arguments:
+        return tuple(record.arguments)
+    stored = {tensor.name for tensor in graph.initializer}
+    names = (info.name for info in graph.input if info.name not in stored)
+    return tuple(Argument((position,), name) for position, name in enumerate(names))
+
+
+def trace_model(
+    model: Model, input_shapes: Mapping[str, Shape], freeze: Sequence[str], unfreeze: Sequence[str]
+) -> Trace:
+    """The samples are on each input's first axis, unless only the second keeps them apart."""
+    source = model._source
+
+    def attempt(usual_axes: tuple[int, int]) -> Trace:
+        inputs = Inputs(source.inputs, input_shapes, usual_axes)
+        # A file may leave its batch open, and still have a 1 baked in further on.
+        for samples in [inputs.fixed_samples] if inputs.fixed_samples else [_PROBE, 1]:
+            parameters = Parameters(source.exporter, freeze, unfreeze)
+            trace = Trace(source, inputs.activations(samples), samples, parameters)
+            if all(x.reason is None or x.mixes_samples for x in trace.problems):
+                break
+        if not trace.problems and trace.is_stale:
+            parameters = Parameters(source.exporter, freeze, unfreeze, earlier=parameters)
+            trace = Trace(source, trace.inputs, samples, parameters)
+        return trace
+
+    def with_second_axis() -> Trace | None:
+        """For every input; or for all but the first, as in an LSTM that is given its state."""
+        for axes in [(1, 1), (0, 1)][: len(source.inputs)]:
+            with suppress(InputError):
+                if not (other := attempt(axes)).problems:
+                    return other
+        return None
+
+    try:
+        trace = attempt((0, 0))
+    except UnequalBatchesError:
+        if (trace_or_none := with_second_axis()) is None:
+            raise
+        trace = trace_or_none
+    if any(problem.mixes_samples for problem in trace.problems):
+        trace = with_second_axis() or trace
+    if not trace.problems:
+        trace.check_roles()
+    return trace
+
+
+def warnings_of(source: Source, trace: Trace) -> Iterator[str]:
+    yield from source.warnings
+    yield from trace.parameters.warnings()
+    moved = [x.name for x in trace.inputs if x.batch and x.batch.axis != -len(x.shape)]
+    if moved:
+        yield (
+            f"The samples of {listed(moved)} are not on the first axis in the model. Data and "
+            "predictions still have them first."
+        )
+
+
+def graph_of(source: Source, trace: Trace) -> Graph:
+    output = trace.values.get(source.output)
+    if not isinstance(output, Activation) or not output.made_by:
+        raise InputError("Its output is not computed from its input by a supported layer.")
+    if 0 in output.shape:
+        raise InputError(f"Its output {output.name!r} is empty.")
+    if output.dtype.kind != "f":
+        raise InputError(f"Its output {output.name!r} is {output.dtype}, which has no gradient.")
+    return Graph(
+        {x.name: _port(x, trace) for x in trace.inputs},
+        tuple(trace.layers.made),
+        output.name,
+        _port(output, trace),
+        trace.parameters.finish(),
+        tuple(warnings_of(source, trace)),
+    )
+
+
+def _port(x: Activation, trace: Trace) -> Port:
+    axis = (x.batch.axis + len(x.shape)) if x.batch else 0
+    shape = tuple(size // trace.samples if at == axis else size for at, size in enumerate(x.shape))
+    limit = trace.layers.limits.get(x.name)
+    whole = x.dtype.kind != "f" or limit is not None
+    return Port(
+        shape,
+        axis if shape[axis:][:1] == (1,) else None,
+        whole,
+        2 if x.dtype.kind == "b" else limit,
+    )

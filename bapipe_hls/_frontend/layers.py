@@ -1,0 +1,238 @@
+"""Turns readings into layers: claims become operands, and shapes lose the batch."""
+
+import math
+from collections.abc import Container
+from dataclasses import replace
+
+import numpy as np
+
+from bapipe_hls._frontend.exporter import KEEP_ALL
+from bapipe_hls._frontend.limits import MAX_LAYERS, excess
+from bapipe_hls._frontend.names import Names
+from bapipe_hls._frontend.node import UNTRAINABLE, Claim, Node, Reading, Result
+from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.readers.registry import OPERATORS
+from bapipe_hls._frontend.roles import Kind, Use
+from bapipe_hls._frontend.values import Activation, BatchAxis, Known, compact
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Layer, Operand
+from bapipe_hls._graph.weights import Shape, Weight, resized
+
+_LENGTHS = 4  # an LSTM's input
+_PASS_INFINITY = (ops.Concat, ops.Expand, ops.Map, ops.Pad, ops.Reshape, ops.Slice, ops.Transpose)
+_Operands = tuple[Operand | None, ...]
+
+
+class Layers:
+    def __init__(
+        self, parameters: Parameters, tensors: Container[str], read: Container[str]
+    ) -> None:
+        """`tensors` are the names that the file uses, and `read` those that matter."""
+        self.made: list[Layer] = []
+        self.limits: dict[str, int] = {}  # for the inputs that hold positions
+        self._parameters, self._read = parameters, read
+        self._layer_names, self._tensor_names = Names(), Names(tensors)
+        self._followed: set[Node] = set()
+        self._taps = 0
+        self._masked: set[str] = set()  # the activations that may hold minus infinity
+
+    def add(self, node: Node, inherited: Use | None = None) -> list[Activation]:
+        """A node in a recipe has `inherited` the use that its result is put to."""
+        if any(0 in x.shape for x in node.inputs[:1] if x) and node.proto.op_type != "Concat":
+            node.refuse("its input is empty")
+        reading = OPERATORS[node.proto.op_type].read(node)
+        self._count(node, reading.operation)
+        node.name = self._layer_names.new(node.name)
+        names = [name if name in self._read else "" for name in node.proto.output]
+        names += [""] * (len(reading.results) - len(names))
+        if any(names[len(reading.results) :]):
+            node.refuse("its optional outputs are not supported, and one is used")
+        results = [self._checked(node, result) for result in reading.results]
+        operands = tuple(
+            claim and self._operand(node, claim, inherited) for claim in reading.claims
+        )
+        operation, operands = self._as_exported(node, reading.operation, operands)
+        operation = self._following_masks(node, operation)
+        shapes = tuple(map(node.sample_shape, results))
+        # An empty result has no place in memory. Only Concat may read it, and leaves it out.
+        outputs = tuple(
+            "" if 0 in shape else name for name, shape in zip(names, shapes, strict=False)
+        )
+        if any(outputs):
+            self.made.append(
+                Layer(
+                    node.name,
+                    node.proto.op_type,
+                    operation,
+                    operands,
+                    outputs,
+                    shapes,
+                    reading.macs,
+                )
+            )
+        return [_activation(node, reading, *pair) for pair in zip(names, results, strict=False)]
+
+    def _as_exported(
+        self, node: Node, operation: ops.Operation, operands: _Operands
+    ) -> tuple[ops.Operation, _Operands]:
+        """With what the exporter's notes add to the node."""
+        exporter = self._parameters.exporter
+        if isinstance(operation, ops.Gather):
+            row = exporter.padding_row(node.proto)
+            rows = node.input(0).shape[operation.axis]
+            operation = replace(operation, padding_row=None if row is None else row % rows)
+            self._limit(node, 1, rows)
+        elif exporter.detaches(node.proto):
+            operation = ops.Map("Detach")
+        elif isinstance(operation, ops.BatchNorm):
+            operation = replace(operation, held=exporter.holds_statistics(node.proto))
+        elif isinstance(operation, ops.Lstm) and node.has(_LENGTHS):
+            self._limit(node, _LENGTHS, node.input(0).shape[operation.batch_first] + 1)
+        elif isinstance(operation, ops.Map) and exporter.call(node.proto)[0].startswith("clamp"):
+            # Unlike ReLU6, it passes the gradient at a bound. On a tie, the second operand has it.
+            if operation.function == "Clip":
+                operation = replace(operation, function="Clamp")
+            elif operation.function in ("Max", "Min"):
+                operands = operands[::-1]
+        return operation, operands
+
+    def _following_masks(self, node: Node, operation: ops.Operation) -> ops.Operation:
+        """Tells a Softmax whether minus infinity can reach it."""
+        if not isinstance(operation, (*_PASS_INFINITY, ops.Softmax)) or not any(
+            x.name in self._masked or (isinstance(x, Known) and np.isneginf(compact(x.array)).any())
+            for x in node.inputs
+            if x
+        ):
+            return operation
+        if isinstance(operation, ops.Softmax):
+            return replace(operation, masked=not operation.log)
+        self._masked.update(node.proto.output)
+        return operation
+
+    def _count(self, node: Node, operation: ops.Operation) -> None:
+        if len(self.made) >= MAX_LAYERS:
+            node.refuse_size(
+                f"it makes layer {len(self.made) + 1:,}, and the limit is {MAX_LAYERS:,}"
+            )
+        if isinstance(operation, ops.Resample):
+            self._taps += sum(taps.positions.size for taps in operation.axes)
+            node.check_taps(self._taps)
+
+    def _checked(self, node: Node, result: Result) -> Result:
+        if result.batch and node.samples == 1 and result.shape[result.batch.axis] != 1:
+            result = result._replace(batch=None)
+        if fault := excess(node.sample_shape(result)):
+            node.refuse(f"its result {fault}")
+        return result
+
+    def _limit(self, node: Node, position: int, limit: int) -> None:
+        value = node.input(position)
+        if isinstance(value, Activation) and value.input_name is not None:
+            self.limits[value.input_name] = min(limit, self.limits.get(value.input_name, limit))
+
+    def _operand(self, node: Node, claim: Claim, inherited: Use | None) -> Operand:
+        if isinstance(claim.source, int):
+            value = node.input(claim.source)
+        else:
+            value = self._parameters.constant(
+                self._tensor_names.new(f"{node.name}:constant"), claim.source
+            )
+        if 0 in value.shape:
+            node.refuse(f"{value.name!r} is empty")
+        if isinstance(value, Activation):
+            return value.name
+        if value.depends_on_batch:
+            node.refuse(f"the value of {value.name!r} depends on the batch size")
+        has_own_use = claim.use.kind in (Kind.WEIGHT, Kind.STATISTIC) or value.dtype.kind != "f"
+        use = claim.use if has_own_use or not inherited else inherited
+        batch = claim.batch if node.samples > 1 else None
+        if batch and (len(value.shape) < -batch.axis or value.shape[batch.axis] == 1):
+            batch = None
+        if value.weight is None:
+            self._follow(value, use)
+            return self._first_sample(node, value, batch) if batch else value.name
+        weight = self._one_sample(node, value, value.weight, batch) if batch else value.weight
+        self._parameters.claim(weight, use, node)
+        if batch and any(map(self._parameters.is_trained, weight.names)):
+            node.refuse(
+                f"the trained tensor {value.name!r} has a copy for each of the file's "
+                f"{node.samples} samples. Export with a batch of 1, or from PyTorch {KEEP_ALL}"
+            )
+        return weight
+
+    def _one_sample(self, node: Node, value: Known, weight: Weight, batch: BatchAxis) -> Weight:
+        split, axis = _split(node, value, batch)
+        first = weight.reshaped(split).sliced(axis, range(1))
+        return first.reshaped(node.sample_shape(Result(value.shape, batch)))
+
+    def _first_sample(self, node: Node, value: Known, batch: BatchAxis) -> str:
+        """As `_one_sample`, for a tensor that the kernels compute."""
+        split, axis = _split(node, value, batch)
+        kept = tuple(map(range, resized(split, axis, 1)))
+        name = value.name
+        for operation, shape in (
+            (ops.Reshape(), split),
+            (ops.Slice((kept,)), node.sample_shape(Result(value.shape, batch))),
+        ):
+            source, name = name, self._tensor_names.new(f"{value.name}:sample")
+            layer_name = self._layer_names.new(f"{node.name}:sample")
+            self.made.append(
+                Layer(layer_name, type(operation).__name__, operation, (source,), (name,), (shape,))
+            )
+        return name
+
+    def _follow(self, value: Known, use: Use) -> None:
+        """Adds the layers that compute a tensor from weights, those that it needs first."""
+        waiting = [value.recipe] if value.recipe else []
+        while waiting:
+            node = waiting[-1]
+            if node in self._followed:
+                waiting.pop()
+            elif node.proto.op_type not in OPERATORS:
+                node.refuse(UNTRAINABLE)
+            elif earlier := [x for x in _recipes(node) if x not in self._followed]:
+                waiting += earlier
+            else:
+                self._followed.add(node)
+                self.add(node, use)
+
+
+def _recipes(node: Node) -> list[Node]:
+    """Of the inputs that the node takes as operands, and not as settings."""
+    claims = OPERATORS[node.proto.op_type].read(node).claims
+    values = [node.input(c.source) for c in claims if c and isinstance(c.source, int)]
+    return [value.recipe for value in values if isinstance(value, Known) and value.recipe]
+
+
+def _split(node: Node, value: Known, batch: BatchAxis) -> tuple[Shape, int]:
+    """A shape with an axis for the samples alone, along which the value must not change."""
+    inside = batch.inner * math.prod(value.shape[batch.axis :][1:])
+    split = (value.array.size // (inside * node.samples), node.samples, inside)
+    if compact(value.array).shape[batch.axis] > 1:
+        by_sample = value.array.reshape(split)
+        if (by_sample != by_sample[:, :1]).any():
+            node.refuse_mixing(f"has in {value.name!r} a different value for each place in")
+    return split, 1
+
+
+def _activation(node: Node, reading: Reading, name: str, result: Result) -> Activation:
+    sources = [x for x in node.inputs if isinstance(x, Activation)]
+    has_weights = any(
+        c
+        and c.use.kind is Kind.WEIGHT
+        and isinstance(c.source, int)
+        and isinstance(node.input(c.source), Known)
+        for c in reading.claims
+    )
+    unchanged = isinstance(
+        reading.operation, ops.Reshape | ops.Transpose
+    ) or reading.operation == ops.Map("Truncate")
+    return Activation(
+        name,
+        result.shape,
+        np.dtype(node.input(0).dtype if result.dtype is None else result.dtype),
+        result.batch,
+        node.proto.op_type,
+        not has_weights and all(x.raw for x in sources),
+        sources[0].input_name if unchanged and sources else None,
+    )

@@ -1,0 +1,168 @@
+"""One ONNX node as its reader sees it, and what the reader makes of it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._frontend.limits import MAX_TAPS
+from bapipe_hls._frontend.roles import OTHER, Use
+from bapipe_hls._frontend.values import Activation, Array, BatchAxis, Known, Value
+from bapipe_hls._graph.operations import Operation
+from bapipe_hls._graph.weights import Shape
+
+UNTRAINABLE = (
+    "it computes on stored weights, and cannot be trained through. If they are not to learn, name "
+    "them with --freeze"
+)
+
+
+class NodeError(InputError):
+    """Its message is the reason alone."""
+
+    def __init__(self, node: "Node", reason: str, mixes_samples: bool = False) -> None:
+        super().__init__(reason)
+        self.node, self.mixes_samples = node, mixes_samples
+
+
+class Claim(NamedTuple):
+    """An operand: one of the node's inputs, or a constant that its reader makes."""
+
+    source: int | Array
+    use: Use = OTHER
+    batch: BatchAxis | None = None  # where it meets the samples, if it has none of its own
+
+
+class Result(NamedTuple):
+    shape: Shape
+    batch: BatchAxis | None
+    dtype: DTypeLike | None = None  # by default, that of the first input
+
+
+class Reading(NamedTuple):
+    operation: Operation
+    claims: Sequence[Claim | None]
+    results: Sequence[Result]
+    macs: int = 0
+
+
+class Node:
+    def __init__(
+        self,
+        proto: onnx.NodeProto,
+        name: str,
+        inputs: Sequence[Value | None],
+        opset: int,
+        samples: int,
+    ) -> None:
+        self.proto, self.name, self.inputs, self.opset = proto, name, inputs, opset
+        self.samples = samples  # the batch size that shapes are traced at
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise NodeError(self, reason)
+
+    def refuse_size(self, reason: str) -> NoReturn:
+        """Past a limit, the import ends at once."""
+        raise InputError(f"Node {self.name!r} ({self.proto.op_type}): {reason}.")
+
+    def check_taps(self, count: int) -> None:
+        if count > MAX_TAPS:
+            self.refuse_size(f"its tables need {count:,} places, and the limit is {MAX_TAPS:,}")
+
+    def refuse_mixing(self, action: str) -> NoReturn:
+        raise NodeError(self, f"it {action} the batch, and samples must stay apart", True)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        if name not in self._attributes:
+            return default
+        value = onnx.helper.get_attribute_value(self._attributes[name])
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, choices: Sequence[str]) -> str:
+        """A text attribute. The first choice is its default."""
+        value: str = self.attribute(name) or choices[0]
+        if value not in choices:
+            self.refuse(f"{name}={value} is not supported, only {', '.join(choices)}")
+        return value
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def input(self, position: int) -> Value:
+        value = self.inputs[position] if self.has(position) else None
+        if value is None:
+            self.refuse(f"input {position} is missing")
+        return value
+
+    def setting(self, position: int, attribute: str = "", kinds: str = "iu") -> list[Any] | None:
+        """A list that older opsets give as an attribute, and later ones as an input."""
+        if not self.has(position):
+            values = self.attribute(attribute)
+            return None if values is None else np.ravel(values).tolist()
+        value = self.input(position)
+        if isinstance(value, Activation):
+            self.refuse(f"input {position} must not depend on the values of the model's input")
+        self.check_steady(value)
+        if value.array.size > 2**16 or (value.array.size and value.dtype.kind not in kinds):
+            self.refuse(f"input {position} has the wrong type, or too many values")
+        return list(value.array.ravel().tolist())
+
+    def check_steady(self, value: Known) -> None:
+        """For a value that decides what the kernels are."""
+        if value.changes:
+            self.refuse(
+                f"it needs {value.name!r} to stay as it is, but that is computed from trained "
+                "weights. If they are not to learn, name them with --freeze"
+            )
+
+    def axis(self, axis: int, rank: int) -> int:
+        """Counted from the end."""
+        if not -rank <= axis < rank:
+            self.refuse(f"axis {axis} does not exist in a tensor of rank {rank}")
+        return axis % rank - rank
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(sorted({self.axis(axis, rank) for axis in self.setting(1, "axes") or ()}))
+
+    def sample_shape(self, value: Value | Result) -> Shape:
+        axis = value.batch.axis if value.batch else None
+        sizes = enumerate(value.shape, start=-len(value.shape))
+        return tuple(size // self.samples if at == axis else size for at, size in sizes)
+
+    def reduces(self, x: Value, axes: Iterable[int], action: str) -> None:
+        """Even at a batch size of 1, the model that was meant would have mixed samples."""
+        if x.batch and x.batch.axis in axes:
+            self.refuse_mixing(action)
+
+    def moves(self, x: Value, axes: Iterable[int], action: str) -> None:
+        if self.samples > 1:
+            self.reduces(x, axes, action)
+
+    def common_batch(self, batches: Iterable[BatchAxis | None]) -> BatchAxis | None:
+        found = set(filter(None, batches))
+        if len(found) > 1 and self.samples > 1:
+            self.refuse_mixing("pairs each sample with the others of")
+        return found.pop() if len(found) == 1 else None
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        sizes = [
+            {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+            for axis in range(-rank, 0)
+        ]
+        if any(len(options) > 1 for options in sizes):
+            self.refuse(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+        return tuple(options.pop() if options else 1 for options in sizes)
+
+    def unary(self, operation: Operation, dtype: DTypeLike | None = None) -> Reading:
+        """For a layer that keeps its input's shape."""
+        x = self.input(0)
+        return Reading(operation, [Claim(0)], [Result(x.shape, x.batch, dtype)])
+
+    @property
+    def knowns(self) -> list[Known]:
+        return [value for value in self.inputs if isinstance(value, Known)]

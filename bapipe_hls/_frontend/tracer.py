@@ -1,0 +1,160 @@
+"""Follows a graph's nodes at one batch size, folding some and making layers of the others."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._frontend.evaluation import Evaluator
+from bapipe_hls._frontend.expansions import (
+    ML_DOMAIN,
+    ML_OPERATORS,
+    Maker,
+    Named,
+    chosen_branch,
+    item_of_split,
+)
+from bapipe_hls._frontend.folding import VALUE_IGNORED, Folder
+from bapipe_hls._frontend.layers import Layers
+from bapipe_hls._frontend.limits import within_memory
+from bapipe_hls._frontend.names import Names
+from bapipe_hls._frontend.node import Node, NodeError
+from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.readers.registry import OPERATORS
+from bapipe_hls._frontend.source import Source
+from bapipe_hls._frontend.structure import DEFAULT_DOMAINS, sources_of
+from bapipe_hls._frontend.values import Activation, Array, Value
+
+# These would fold to one draw, where the model means a new one each time, or might never end.
+_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence", "Optional")
+
+
+class Problem(NamedTuple):
+    name: str
+    op_type: str
+    reason: str | None  # None if the operator itself is not supported
+    domain: str = ""
+    mixes_samples: bool = False
+
+    def __str__(self) -> str:
+        reason = self.reason or (self.domain and f"from the domain {self.domain!r}")
+        return f"{self.name!r} ({self.op_type})" + (f": {reason}." if reason else "")
+
+
+class Trace:
+    """It goes on past a node that it cannot read, so that all such nodes are found at once."""
+
+    def __init__(
+        self, source: Source, inputs: Sequence[Activation], samples: int, parameters: Parameters
+    ) -> None:
+        self.inputs, self.samples, self.parameters = inputs, samples, parameters
+        self.layers = Layers(parameters, source.tensor_names, source.read)
+        self.problems: list[Problem] = []
+        self.values: dict[str, Value] = {activation.name: activation for activation in inputs}
+        self.values |= {
+            name: parameters.stored(name, array) for name, array in source.stored.items()
+        }
+        evaluator = Evaluator(sum(array.nbytes for array in source.stored.values()))
+        self._source, self._folder = source, Folder(parameters, evaluator)
+        self._lost: dict[str, bool] = {}  # results past a problem, and whether each is active
+        self._splits: dict[str, Node] = {}
+        self._names = Names(source.tensor_names)
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version = source.ir_version
+        self._context.opset_imports = dict.fromkeys(DEFAULT_DOMAINS, source.opset)
+        waiting = list(source.nodes[::-1])
+        with within_memory():
+            while waiting:
+                waiting += reversed(self._visit(*waiting.pop()))
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it made a constant of a tensor that turned out to change."""
+        return not self._folder.fixed_tensors().isdisjoint(self.parameters.changing())
+
+    def check_roles(self) -> None:
+        """For the trace that is kept, once it is whole."""
+        self.parameters.check_patterns()
+        for node, reason in self.parameters.lost_origins():
+            self.problems.append(Problem(node.name, node.proto.op_type, reason))
+
+    def _visit(self, name: str, proto: onnx.NodeProto) -> list[Named]:
+        """Returns the nodes that take its place, if any do."""
+        kind, ignored = proto.op_type, VALUE_IGNORED.get(proto.op_type)
+        split = self._splits.get(proto.input[0]) if kind == "SequenceAt" and proto.input else None
+        sources = ["" if split and not i else name for i, name in enumerate(proto.input)]
+        for source in sources:
+            if source and source not in self.values and source not in self._lost:
+                raise InputError(f"Node {name!r} ({kind}) reads {source!r}, which nothing makes.")
+        active = any(self._is_active(x) for i, x in enumerate(sources) if i != ignored)
+        expands = (
+            bool(split)
+            or kind in ("If", "SplitToSequence")
+            or (proto.domain == ML_DOMAIN and kind in ML_OPERATORS)
+        )
+        foreign = proto.domain not in DEFAULT_DOMAINS
+        try:
+            if not expands and (
+                foreign or kind.startswith(_NEVER_FOLDED) or (active and kind not in OPERATORS)
+            ):
+                self.problems.append(Problem(name, kind, None, proto.domain * foreign))
+            elif self._lost.keys().isdisjoint(sources):
+                inputs = [self.values[source] if source else None for source in sources]
+                node = Node(proto, name, inputs, self._source.opset, self.samples)
+                return self._expand(node, split) if expands else self._read(node, active)
+        except NodeError as error:
+            culprit = error.node
+            problem = Problem(
+                culprit.name, culprit.proto.op_type, str(error), "", error.mixes_samples
+            )
+            self.problems.append(problem)
+        self._lost.update(
+            dict.fromkeys(
+                proto.output, any(map(self._is_active, sources_of(proto))) and ignored != 0
+            )
+        )
+        return []
+
+    def _is_active(self, name: str) -> bool:
+        return isinstance(self.values.get(name), Activation) or self._lost.get(name, False)
+
+    def _expand(self, node: Node, split: Node | None) -> list[Named]:
+        if not node.proto.output:
+            node.refuse("it is not valid ONNX")
+
+        def result() -> str:
+            self._source.read.add(name := self._names.new(f"{node.name}:part"))
+            return name
+
+        def constant(array: Array) -> str:
+            name = result()
+            self.values[name] = self.parameters.constant(name, array)
+            return name
+
+        if node.proto.op_type == "If":
+            return list(chosen_branch(node))
+        if node.proto.op_type == "SplitToSequence":
+            self._check(node)
+            # Only SequenceAt can read it; to any other node it is a result past a problem.
+            self._splits[node.proto.output[0]], self._lost[node.proto.output[0]] = node, True
+            return []
+        make = Maker(constant, result)
+        if split:
+            return list(item_of_split(node, split, make))
+        return list(ML_OPERATORS[node.proto.op_type](node, make))
+
+    def _check(self, node: Node) -> None:
+        """Readers may then trust the number of inputs and the type of each attribute."""
+        try:
+            onnx.checker.check_node(node.proto, self._context)
+        except onnx.checker.ValidationError as error:
+            node.refuse(f"it is not valid ONNX ({str(error).splitlines()[0]})")
+
+    def _read(self, node: Node, active: bool) -> list[Named]:
+        self._check(node)
+        made: Sequence[Value] = self.layers.add(node) if active else self._folder.fold(node)
+        self.values.update((value.name, value) for value in made)
+        if any(name in self._source.read for name in node.proto.output[len(made) :]):
+            node.refuse("its optional outputs are not supported, and one is used")
+        return []

@@ -1,0 +1,271 @@
+"""Reverse-mode differentiation of primitives.
+
+A gradient has its tensor's layout. A contribution to all of an activation's gradient makes a new
+buffer, or passes one on. A contribution to a part of it adds in place, to a buffer of its own.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bapipe_hls._ir.builder import lane_of, spread_over
+from bapipe_hls._ir.ir import (
+    Access,
+    Index,
+    Op,
+    Operand,
+    Primitive,
+    Scan,
+    access,
+    copy,
+    turns,
+    whole,
+)
+from bapipe_hls._ir.phases import as_gathers
+from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.views import Buffer, Home, View, lane_view
+
+_Term = tuple[Op, tuple[Operand, ...]]
+
+
+def differentiate(
+    layers: Sequence[Sequence[Primitive]], loss: View, store: Store
+) -> list[tuple[Primitive, ...]]:
+    """The backward primitives of each layer."""
+    tape = _Tape(store, _varying(p for layer in layers for p in layer))
+    tape.gradients[loss.buffer] = store.constant([1.0]).buffer
+    backward = []
+    for layer in reversed(layers):
+        for _, body in reversed(list(turns(layer))):
+            if body[0].scan:
+                tape.propagate_scan(body, body[0].scan)
+            else:
+                tape.propagate(body[0])
+        backward.append(tuple(tape.recorded))
+        tape.recorded.clear()
+    return backward[::-1]
+
+
+def _varying(primitives: Iterable[Primitive]) -> set[Buffer]:
+    """The buffers that depend on a trained parameter."""
+    varying: set[Buffer] = set()
+    for steps, body in turns(primitives):
+        for primitive in body * min(steps, 2):  # a scan's results come round to its start
+            sources = [source.buffer for _, source in primitive.smooth_inputs]
+            varying.update(buffer for buffer in sources if buffer.home is Home.TRAINED)
+            if not varying.isdisjoint(sources):
+                varying.add(primitive.out.buffer)
+    return varying
+
+
+class _Tape:
+    def __init__(self, store: Store, varying: set[Buffer]) -> None:
+        self.gradients: dict[Buffer, Buffer] = {}
+        self.recorded: list[Primitive] = []
+        self._store, self._varying = store, varying
+        self._owners: set[Buffer] = set()  # tensors whose gradient may be changed in place
+
+    def propagate(self, forward: Primitive) -> None:
+        is_standardised = forward.standardises and forward.inputs[0].buffer in self._varying
+        for term in (self._standardised_terms if is_standardised else self._terms)(forward):
+            self._contribute(term)
+
+    def propagate_scan(self, body: Sequence[Primitive], scan: Scan) -> None:
+        """A scan in the other direction. What every step shares, as it does weights, gets its
+        gradient afterwards, from all steps at once."""
+        for _, source in (pair for forward in body for pair in forward.smooth_inputs):
+            if source.view.partial and source.buffer in self._varying:
+                self._own(source.buffer)
+        first, shared = len(self.recorded), []
+        for term in (term for forward in reversed(body) for term in self._terms(forward)):
+            if scan.loop in term.out.loops:
+                self._contribute(term)
+            else:
+                shared.append(term)
+        backwards = {scan.loop: Index(((scan.loop, -1),), scan.steps - 1)}
+        again = Scan(scan.loop, scan.steps)
+        self.recorded[first:] = [
+            replace(p.substituted(backwards, p.extents), scan=again) for p in self.recorded[first:]
+        ]
+        for term in shared:
+            self._contribute(term)
+
+    def _terms(self, forward: Primitive) -> Iterator[Primitive]:
+        """For each operand, a primitive that has it as `out` and computes its share."""
+        if forward.out.buffer not in self.gradients:
+            return
+        upstream = forward.out.over(self.gradients[forward.out.buffer])
+        for position, source in forward.smooth_inputs:
+            if source.buffer in self._varying:
+                op, operands = self._derivative(forward, position, upstream)
+                side = "weight" if source.buffer.home is Home.TRAINED else "input"
+                note = f"{forward.note}: {side} gradient"
+                row = forward.padding_row
+                yield Primitive(op, forward.extents, source, operands, note, padding_row=row)
+
+    def _standardised_terms(self, forward: Primitive) -> Iterator[Primitive]:
+        """What the general rules would give through the mean and the variance, in half the passes
+        over x: two sums, and then upstream * scale + x * slope + intercept.
+
+        Padding has no upstream gradient, so the sums need no mask. Its slope and intercept are
+        zero, so it passes none on."""
+        if forward.out.buffer not in self.gradients:
+            return
+        assert forward.standardises
+        upstream = forward.out.over(self.gradients[forward.out.buffer])
+        (x, scale, offset), (negated_mean, inverse, shares) = forward.inputs, forward.standardises
+        everywhere, channels = forward.extents, forward.extents_of(scale.loops)
+
+        def term(extents: tuple[int, ...], out: Access, *operands: Operand) -> Primitive:
+            return Primitive(Op.MULTIPLY_ADD, extents, out, operands, f"{forward.note}: gradient")
+
+        def value(
+            *operands: Operand, over: tuple[int, ...] = channels, like: Access = scale
+        ) -> Access:
+            self.recorded.append(term(over, _fresh(like, self._store.lanes), *operands))
+            return self.recorded[-1].out
+
+        total, dot = (value(upstream, factor, over=everywhere) for factor in (1.0, x))
+        for source, share in ((scale, dot), (offset, total)):
+            if source.buffer in self._varying:
+                yield term(channels, source, share, 1.0)
+        count = math.prod(everywhere[1:] if shares else everywhere) // math.prod(channels)
+        each = value(scale, -1 / count)
+        slope = value(value(value(negated_mean, total, dot), inverse), value(each, inverse))
+        intercept = value(negated_mean, slope, value(total, each))
+        if shares:
+            by_sample = forward.extents_of(scale.loops | shares.loops)
+            like = spread_over(
+                lane_view(by_sample, lane_of([x.view]), self._store.lanes), everywhere
+            )
+            slope, intercept = (
+                value(y, shares, over=by_sample, like=like) for y in (slope, intercept)
+            )
+        yield term(everywhere, x, value(x, slope, intercept, over=everywhere, like=x), 1.0)
+        yield term(everywhere, x, upstream, scale)
+
+    def _derivative(self, forward: Primitive, position: int, upstream: Access) -> _Term:
+        """The upstream gradient times the partial derivative by one operand, at each point."""
+        a, b, *_ = (*forward.operands, 0.0)
+        out = forward.out
+        if forward.by_max:
+            return self._through_maximum(forward, upstream)
+        match forward.op, position:
+            case Op.PRODUCT | Op.LOOKUP, _:
+                return forward.op, (upstream, (b, a)[position])
+            case Op.MULTIPLY_ADD, _:
+                return Op.MULTIPLY_ADD, (upstream, (b, a, 1.0)[position])
+            case Op.IF_GREATER | Op.IF_EQUAL, 2:
+                return forward.op, (a, b, upstream)
+            case Op.MAXIMUM, 0:
+                return Op.IF_GREATER, (out, b, upstream)
+            case Op.MINIMUM, 0:
+                return Op.IF_GREATER, (b, out, upstream)
+            case Op.MAXIMUM | Op.MINIMUM, 1:
+                return Op.IF_EQUAL, (out, b, upstream)
+            case Op.DIVIDE, 0:
+                return Op.DIVIDE, (upstream, b)
+            case Op.DIVIDE, 1:
+                negated = self._fma(forward, upstream, -1.0)
+                return Op.DIVIDE, (self._fma(forward, negated, out), b)
+        return self._through_function(forward, upstream)
+
+    def _through_function(self, forward: Primitive, upstream: Access) -> _Term:
+        x, out = forward.operands[0], forward.out
+        match forward.op:
+            case Op.SQUARE:
+                return Op.MULTIPLY_ADD, (self._fma(forward, upstream, 2.0), x)
+            case Op.EXP:
+                return Op.MULTIPLY_ADD, (upstream, out)
+            case Op.LOG:
+                return Op.DIVIDE, (upstream, x)
+            case Op.SQRT:
+                return Op.DIVIDE, (self._fma(forward, upstream, 0.5), out)
+            case Op.LOGISTIC | Op.TANH:  # (1 - y) y, and (1 - y) (1 + y)
+                rest = self._fma(forward, out, -1.0, 1.0)
+                slope = self._fma(forward, rest, out, rest if forward.op is Op.TANH else 0.0)
+                return Op.MULTIPLY_ADD, (upstream, slope)
+        raise AssertionError(f"no derivative of {forward.op}")
+
+    def _fma(self, forward: Primitive, *operands: Operand) -> Access:
+        """Over the output's loops alone."""
+        extents = forward.extents_of(forward.out.loops)
+        out = _fresh(forward.out, self._store.lanes)
+        note = f"{forward.note}: derivative"
+        self.recorded.append(Primitive(Op.MULTIPLY_ADD, extents, out, operands, note))
+        return out
+
+    def _through_maximum(self, forward: Primitive, upstream: Access) -> _Term:
+        """Among equal values the first takes the whole gradient, as in torch."""
+        loops = forward.reduced or [len(forward.extents) - 1]
+        shape = [forward.extents[loop] for loop in loops]
+        rank = access(
+            self._store.constant(np.arange(math.prod(shape), 0, -1).reshape(shape)), *loops
+        )
+        winner = _fresh(forward.out, self._store.lanes)
+        operands = (forward.operands[0], forward.out, rank)
+        note = f"{forward.note}: find the winner"
+        self.recorded.append(
+            Primitive(Op.IF_EQUAL, forward.extents, winner, operands, note, by_max=True)
+        )
+        return Op.IF_EQUAL, (winner, rank, upstream)
+
+    def _own(self, tensor: Buffer) -> None:
+        if tensor not in self._owners and tensor.home is Home.ACTIVATION:
+            self._owners.add(tensor)
+            earlier, self.gradients[tensor] = self.gradients.get(tensor), Buffer(tensor.size)
+            self.recorded.append(
+                copy("start a gradient", self.gradients[tensor], earlier, self._store.lanes)
+            )
+
+    def _contribute(self, term: Primitive) -> None:
+        """Adds `term`, whose `out` is a forward tensor, to that tensor's gradient."""
+        tensor = term.out.buffer
+        if term.out.view.partial or term.op is Op.LOOKUP:
+            self._own(tensor)
+        is_parameter = tensor.home is Home.TRAINED
+        earlier = self._store.copies[tensor].partner if is_parameter else self.gradients.get(tensor)
+        in_place = is_parameter or tensor in self._owners
+        total = earlier if in_place and earlier else Buffer(tensor.size)
+        is_plain = term.op is Op.MULTIPLY_ADD and not term.reduced and _one_to_one(term.out)
+
+        if term.op is Op.LOOKUP or (term.op is Op.PRODUCT and is_parameter):
+            self._emit(replace(term, adds_to_out=True), total)
+        elif earlier is None and is_plain and (same := _passes_unchanged(term)):
+            total = same
+        elif earlier is None:
+            self._emit(term, total)
+        elif is_plain:
+            self._emit(replace(term, operands=(*term.operands, term.out.over(earlier))), total)
+        else:
+            part, everything = _fresh(term.out, self._store.lanes), whole(term.out.view)
+            self._emit(replace(term, out=part), part.buffer)
+            operands = (whole(part.view), 1.0, everything.over(earlier))
+            add = Primitive(Op.MULTIPLY_ADD, everything.view.shape, everything, operands, "add up")
+            self._emit(add, total)
+        if not is_parameter:
+            self.gradients[tensor] = total
+
+    def _emit(self, term: Primitive, buffer: Buffer) -> None:
+        self.recorded.extend(as_gathers(replace(term, out=term.out.over(buffer))))
+
+
+def _fresh(like: Access, lanes: int) -> Access:
+    view = like.view
+    if not view.partial:
+        return like.over(Buffer(view.buffer.size))
+    return like._replace(view=lane_view(view.shape, view.lane or 0, lanes))
+
+
+def _one_to_one(target: Access) -> bool:
+    return all(len(index.terms) <= 1 for index in target.indices)
+
+
+def _passes_unchanged(term: Primitive) -> Buffer | None:
+    """The upstream gradient's buffer, if `term` would only copy it."""
+    upstream, factor = term.operands
+    assert isinstance(upstream, Access)
+    same = factor == 1.0 and upstream.over(term.out.buffer) == term.out
+    return upstream.buffer if same and upstream.buffer.home is Home.ACTIVATION else None

@@ -1,0 +1,196 @@
+"""Cuts the primitives over tensors that lie in DRAM into bands that fit on chip.
+
+A band is a range of the outermost loop or two, such as some rows of one sample's image, and so a
+run of addresses in each operand. Primitives over images of one size get the same bands where that
+suits the array, so that the engine can take a band through several of them before it spills.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._graph.weights import resized
+from bapipe_hls._ir.ir import Access, Bands, Index, Op, Primitive
+from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.views import Home, divisors, round_up
+
+Counts = tuple[int, ...]  # of bands along each loop that may be cut
+OPERANDS = 4  # a turn should have room for this many of its largest
+_FEWEST_ROWS = 48  # with fewer, the array spends too long on loading tiles
+_MOST_ROOM = 3  # times the plan's, for layers whose weights leave the chip nearly empty
+_TYPICAL_WORDS = 2  # the array's size
+_TURN = 200  # the cycles that starting one takes
+
+
+class BandError(InputError):
+    """A primitive has no bands that small."""
+
+
+class _Choice:
+    """The ways to cut one primitive."""
+
+    def __init__(self, primitive: Primitive, tier: Tier, lanes: int) -> None:
+        self.primitive, self._lanes, self._extents = primitive, lanes, primitive.turn_extents
+        self._far = [x for x in (primitive.out, *primitive.inputs) if tier.holds(x.buffer)]
+        self._tier = tier
+        self.loops = self._outermost() if self._far else []
+        self.key = tuple(self._extents[loop] for loop in self.loops)
+
+    def _outermost(self) -> list[int]:
+        """In the largest operand that is not read through overlapping windows."""
+        primitive, extents = self.primitive, self._extents
+
+        def size(x: Access) -> tuple[bool, bool, int]:
+            plain = not any(_overlaps(index, extents) for index in x.indices)
+            return x.buffer.home is Home.ACTIVATION, plain, len(x.span(extents))
+
+        strides = dict(max((primitive.out, *primitive.inputs), key=size).address.terms)
+        order = sorted((i for i in strides if extents[i] > 1), key=lambda i: -abs(strides[i]))
+        loops: list[int] = []
+        while len(loops) < min(2, len(order)) and self._may_cut(order[len(loops)]):
+            loops.append(order[len(loops)])
+        return loops
+
+    def _may_cut(self, loop: int) -> bool:
+        """Words stay whole, and so does a product's sum unless it adds in place."""
+        p = self.primitive
+        if p.op is Op.LOOKUP:
+            return loop in p.out.loops and loop not in (p.out.lane_loop, len(p.extents) - 1)
+        if p.op is Op.PRODUCT:
+            whole_words = all(x.lane_loop != loop for x in (p.out, *p.inputs))
+            return whole_words and (p.adds_to_out or loop in p.out.loops)
+        return p.out.lane_loop != loop
+
+    def _within(self, counts: Counts) -> tuple[int, ...]:
+        extents = self._extents
+        for loop, count in zip(self.loops, counts, strict=True):
+            extents = resized(extents, loop, extents[loop] // count)
+        return extents
+
+    @cached_property
+    def _strides(self) -> list[dict[int, int]]:
+        return [dict(x.address.terms) for x in (self.primitive.out, *self._far)]
+
+    def _floats(self, counts: Counts) -> tuple[int, int]:
+        """What a turn fetches, and what it spills."""
+        extents, out = self._within(counts), self.primitive.out
+        sizes = {x: len(x.span(extents)) >> (x.buffer in self._tier.halved) for x in self._far}
+        return sum(size for x, size in sizes.items() if x != out), sizes.get(out, 0)
+
+    def allows(self, counts: Counts, room: int, operands: int = 1) -> bool:
+        extents = self._within(counts)
+        fits = all(len(x.span(extents)) * operands <= room for x in self._far)
+        return fits and self._is_sound(counts)
+
+    def allows_alone(self, counts: Counts, room: int) -> bool:
+        """With no others to share the room, it may fill it with bf16 values, two to a float."""
+        return max(self._floats(counts)) <= room and self._is_sound(counts)
+
+    def _is_sound(self, counts: Counts) -> bool:
+        extents = self._within(counts)
+        cut = [loop for loop, count in zip(self.loops, counts, strict=True) if count > 1]
+        steps = [[abs(x.get(loop, 0)) * extents[loop] for loop in cut] for x in self._strides]
+        written = len(self.primitive.out.span(extents)) if self.primitive.out in self._far else 0
+        apart = all(step == 0 or step >= written for step in steps[0])
+        return apart and all(step % self._lanes == 0 for own in steps for step in own)
+
+    def fewest(self, room: int, operands: int = 1) -> Counts | None:
+        return next((x for x in _partitions(self.key) if self.allows(x, room, operands)), None)
+
+    def rows(self, counts: Counts) -> int:
+        """Of a product: how many stream past a tile, or for a weight gradient are summed."""
+        p, extents = self.primitive, self._within(counts)
+        loops = p.reduced if p.adds_to_out else p.out.loops - {p.out.lane_loop}
+        return math.prod(extents[loop] for loop in loops)
+
+    def quickest(self, room: int, least_room: int) -> Counts | None:
+        """For a weight gradient. Tiles of summed rows are padded, and the array waits for the
+        first band. The cycles are those of a typical engine."""
+        work = math.prod(self._extents) / (_TYPICAL_WORDS * self._lanes**2)
+
+        def cycles(counts: Counts) -> float:
+            rows, first = self.rows(counts), 2 * self._floats(counts)[0] / self._lanes
+            return work * round_up(rows, self._lanes) / rows + first + _TURN * math.prod(counts)
+
+        def fits(counts: Counts) -> bool:
+            values = sum(len(x.span(self._within(counts))) for x in self._far)
+            as_floats = room > least_room and self.allows_alone(counts, least_room)
+            return as_floats or (values <= room and self._is_sound(counts))
+
+        choices = list(filter(fits, _partitions(self.key)))
+        return min(choices, key=cycles) if choices else self.fewest(room)
+
+    def cut(self, counts: Counts, room: int) -> Primitive:
+        primitive, loops = self.primitive, []
+        for loop, count in zip(self.loops, counts, strict=True):
+            size = primitive.extents[loop] // count
+            if count > 1 and size > 1:
+                outer, extents = len(primitive.extents), resized(primitive.extents, loop, size)
+                change = {loop: Index(((loop, 1), (outer, size)))}
+                primitive, loop = primitive.substituted(change, (*extents, count)), outer
+            loops += [loop] * (count > 1)
+        return replace(primitive, bands=Bands(tuple(loops), room))
+
+    @property
+    def is_far(self) -> bool:
+        return bool(self._far)
+
+
+def _overlaps(index: Index, extents: Sequence[int]) -> bool:
+    positions = 1 + sum(abs(scale) * (extents[loop] - 1) for loop, scale in index.terms)
+    return math.prod(extents[loop] for loop, _ in index.terms) > positions
+
+
+def _partitions(extents: Sequence[int]) -> Iterator[Counts]:
+    """From the fewest bands to the most."""
+    yield (1,) * len(extents)
+    for level, extent in enumerate(extents):
+        for count in divisors(extent)[1:]:
+            yield (*extents[:level], count, *(1,) * len(extents[level + 1 :]))
+
+
+def banded(layers: Iterable[Sequence[Primitive]], tier: Tier, lanes: int) -> list[list[Primitive]]:
+    if tier.band_values is None:
+        return list(map(list, layers))
+    choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
+    alike = defaultdict(list)
+    for choice in (choice for layer in choices for choice in layer if choice.is_far):
+        alike[choice.key].append(choice)
+    cut: dict[_Choice, Primitive] = {}
+    for members in alike.values():
+        cut |= _together(members, tier.band_values)
+    tier.pinned.update(p.out.buffer for p in cut.values() if p.resumes)
+    tier.halved.difference_update(tier.pinned)
+    return [[cut.get(choice, choice.primitive) for choice in layer] for layer in choices]
+
+
+def _together(members: Sequence[_Choice], least_room: int) -> dict[_Choice, Primitive]:
+    products = [x for x in members if x.primitive.op is Op.PRODUCT]
+    weights = (x.buffer.size for c in products for x in c.primitive.inputs if x.buffer.tiled)
+    room = max(least_room, _MOST_ROOM * least_room - max(weights, default=_MOST_ROOM * least_room))
+    own = {member: _own_counts(member, room, least_room) for member in members}
+    sharing = [x for x in members if not x.primitive.adds_to_out]
+    common = max((own[x] for x in sharing), default=())
+    products = [x for x in products if x in sharing]
+    if all(x.rows(common) >= min(_FEWEST_ROWS, x.rows(own[x])) for x in products):
+        own |= {x: common for x in sharing if x.allows(common, room)}
+    for product in (x for x in products if x.rows(own[x]) < _FEWEST_ROWS // 2):
+        # The phases of a strided gradient fill in one another's bands.
+        kin = [x for x in sharing if x.primitive.out.buffer is product.primitive.out.buffer]
+        roomy = (x for x in _partitions(product.key) if all(y.allows_alone(x, room) for y in kin))
+        own |= dict.fromkeys(kin, min(next(roomy, own[product]), own[product]))
+    return {member: member.cut(counts, room) for member, counts in own.items()}
+
+
+def _own_counts(choice: _Choice, room: int, least_room: int) -> Counts:
+    p, counts = choice.primitive, None
+    if p.op is Op.PRODUCT and p.adds_to_out:
+        counts = choice.quickest(room, least_room)
+    elif p.op is not Op.PRODUCT and p.inputs:
+        counts = choice.fewest(room, OPERANDS)
+    if counts is None and (counts := choice.fewest(room)) is None:
+        raise BandError(f"A layer's {p.note!r} cannot be cut into bands of {room:,} values.")
+    return counts

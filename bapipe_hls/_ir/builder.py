@@ -1,0 +1,325 @@
+"""Array-style helpers that record primitives, for the decomposition of layers.
+
+Every tensor here has an axis of samples in front. It has size 1 in weights and in whatever is
+computed from weights alone.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bapipe_hls._graph import graph
+from bapipe_hls._graph.operations import WindowAxis
+from bapipe_hls._graph.weights import Shape, Weight
+from bapipe_hls._ir.ir import (
+    Access,
+    Draw,
+    Index,
+    Op,
+    Operand,
+    Primitive,
+    Scan,
+    Statistics,
+    along,
+    whole,
+)
+from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.views import (
+    Home,
+    View,
+    dense_view,
+    lane_view,
+    last_long_axis,
+    round_up,
+)
+
+Source = View | Weight  # a weight has no layout yet, so rearranging it is free
+
+
+class Builder:
+    def __init__(
+        self, model: graph.Graph, store: Store, samples: int, training: bool, batch_statistics: bool
+    ) -> None:
+        self.store, self.samples = store, samples
+        self.training, self.batch_statistics = training, batch_statistics
+        self.inputs: dict[str, View] = {}
+        self.windows: dict[str, WindowAxis] = {}  # for the inputs that the host sends as windows
+        self.views: dict[str, View] = {}
+        self.recorded: list[Primitive] = []
+        self.shares: View | None = None  # see `expect_padding`
+        self.trackings = model.trackings
+        self._ports, self._layers = model.inputs, model.layers
+        self._arranged: dict[tuple[View, int], View] = {}
+
+    def take(self) -> tuple[Primitive, ...]:
+        """What was recorded since the last call."""
+        taken, self.recorded = tuple(self.recorded), []
+        return taken
+
+    def expect_padding(self) -> None:
+        """The host then sends each sample's share in BatchNorm's statistics: one over the number of
+        real samples, or zero for padding. The first sample is real, and padding repeats it."""
+        self.shares = self._for_each_sample(1)
+
+    def _for_each_sample(self, rank: int) -> View:
+        """It stays on chip, where a band of any number of samples can read it."""
+        view = self.new((self.samples, *(1,) * (rank - 1)), 0)
+        self.store.tier.pinned.add(view.buffer)
+        return view
+
+    def shares_of(self, x: View) -> View | None:
+        """To be broadcast against `x`. None if it holds no padding."""
+        if self.shares is None or x.shape[0] == 1:
+            return None
+        rest = len(x.shape) - 1
+        return replace(self.shares, shape=(self.samples, *(1,) * rest), strides=(1, *(0,) * rest))
+
+    @contextmanager
+    def scanning(self, axis: int, steps: int) -> Iterator[None]:
+        """What is recorded inside runs step by step along that axis."""
+        first, scan = len(self.recorded), Scan(axis, steps) if steps > 1 else None
+        yield
+        self.recorded[first:] = [replace(p, scan=scan) for p in self.recorded[first:]]
+
+    def new(self, shape: Shape, lane: int) -> View:
+        return lane_view(shape, lane % len(shape), self.store.lanes)
+
+    def from_host(self, shape: Shape, lane: int | None) -> View:
+        """Links are slow, so the host pads to words only where that at most doubles the data. It
+        also does so for a tensor in DRAM, which could not be rearranged band by band."""
+        dense = dense_view(shape, self.store.lanes)
+        if lane is None:
+            return dense
+        is_cheap = round_up(shape[lane], self.store.lanes) <= 2 * shape[lane]
+        return self.new(shape, lane) if is_cheap or self.store.tier.holds(dense.buffer) else dense
+
+    def is_input(self, view: View) -> bool:
+        return any(view.buffer is given.buffer for given in self.inputs.values())
+
+    def sole_input(self, view: View) -> str | None:
+        """The input that has been given this layout, if only one layer reads it."""
+        name = next((name for name, given in self.inputs.items() if given is view), None)
+        reads = [x for layer in self._layers for x in layer.inputs if isinstance(x, str)]
+        return name if name is not None and reads.count(name) == 1 else None
+
+    def source(self, operand: graph.Operand | None, lane: int | None = None) -> Source:
+        """A model input takes the layout that its first reader would like."""
+        assert operand is not None
+        if isinstance(operand, Weight):
+            return operand.reshaped((1, *operand.shape))
+        if operand not in self.views:
+            shape = (self.samples, *self._ports[operand].shape)
+            lane = _likely_lane(shape) if lane is None else lane
+            self.views[operand] = self.inputs[operand] = self.from_host(shape, lane)
+        return self.views[operand]
+
+    def tensor(self, operand: graph.Operand | None, lane: int | None = None) -> View:
+        """In whatever layout it has; `lane` is a wish."""
+        return self.viewed(self.source(operand, lane), lane)
+
+    def viewed(self, x: Source, lane: int | None) -> View:
+        if isinstance(x, View):
+            return x
+        return self.laid(x, last_long_axis(x.shape) if lane is None or x.shape[lane] == 1 else lane)
+
+    def operands(
+        self, operands: Sequence[graph.Operand | None], rank: int, lane: int | None = None
+    ) -> list[View | float]:
+        """To be broadcast against one another. Weights suit the largest activation, or `lane`."""
+        sources = [self.ranked(self.source(operand), rank) for operand in operands]
+        if lane is None and (views := [x for x in sources if isinstance(x, View)]):
+            lane = lane_of(views)
+        literals = [self.store.literal(x) if isinstance(x, Weight) else None for x in sources]
+        pairs = zip(sources, literals, strict=True)
+        return [self.viewed(x, lane) if literal is None else literal for x, literal in pairs]
+
+    def constant(self, values: ArrayLike, axis: int, rank: int) -> View:
+        """A vector along that axis, or a table that ends there."""
+        array = np.asarray(values)
+        shape = (
+            (1,) * (axis % rank + 1 - array.ndim) + array.shape + (1,) * (rank - axis % rank - 1)
+        )
+        return self.store.constant(array.reshape(shape), axis)
+
+    def laid(self, x: Source, lane: int, tiled: bool = False) -> View:
+        """`x` with its lanes along that axis. A weight that feeds the array is `tiled`."""
+        lane %= len(x.shape)
+        if isinstance(x, Weight):
+            return self._parameter(x, lane, tiled)
+        if (x, lane) not in self._arranged:
+            self._arranged[x, lane] = x.with_lane(lane, self.store.lanes) or self.copied(
+                "rearrange", x, self.new(x.shape, lane)
+            )
+        return self._arranged[x, lane]
+
+    def _parameter(self, weight: Weight, lane: int, tiled: bool) -> View:
+        trained = tuple(p for p in weight.parts if self.store.home(p.name) is Home.TRAINED)
+        fixed = tuple(p for p in weight.parts if p not in trained)
+        if not trained or not fixed:
+            return self.store.parameter(weight, lane, tiled)
+        # A buffer learns as a whole, so the places of the fixed parts are masked in it.
+        mask = self.store.constant(sum(part.places for part in trained), lane)
+        first, second = (self.laid(Weight(weight.shape, parts), lane) for parts in (trained, fixed))
+        return self.fma("join trained and frozen", first, mask, second)
+
+    def off_lanes(self, x: Source, *axes: int) -> View:
+        """`x` with its lanes along none of those axes."""
+        if isinstance(x, View) and x.lane is not None and x.lane not in axes:
+            return x
+        return self.laid(x, longest_other(x.shape, *axes))
+
+    @overload
+    def reshaped(self, x: View, sample_shape: Shape, lane: int | None = None) -> View: ...
+    @overload
+    def reshaped(self, x: Source, sample_shape: Shape, lane: int | None = None) -> Source: ...
+    def reshaped(self, x: Source, sample_shape: Shape, lane: int | None = None) -> Source:
+        """`lane` is a wish, in case it takes a copy."""
+        shape, lanes = (x.shape[0], *sample_shape), self.store.lanes
+        if shape == x.shape:
+            return x
+        if isinstance(x, Weight):
+            return x.reshaped(shape)
+        if free := x.reshaped(shape, lanes):
+            return free
+        layouts = [
+            self.new(x.shape, lane_of([x])),
+            self.new(shape, last_long_axis(shape) if lane is None else lane).reshaped(
+                x.shape, lanes
+            ),
+            dense_view(x.shape, lanes),
+        ]
+        out = next(view for view in layouts if view and view.reshaped(shape, lanes))
+        return self.reshaped(self.copied("reshape", x, out), sample_shape)
+
+    def ranked(self, x: Source, rank: int) -> Source:
+        """With axes of size 1 after the samples, as broadcasting would add them."""
+        return self.reshaped(x, (1,) * (rank - len(x.shape)) + x.shape[1:])
+
+    @overload
+    def sliced(self, x: View, axis: int, kept: range) -> View: ...
+    @overload
+    def sliced(self, x: Source, axis: int, kept: range) -> Source: ...
+    def sliced(self, x: Source, axis: int, kept: range) -> Source:
+        axis %= len(x.shape)
+        if isinstance(x, Weight):
+            return x.sliced(axis, kept)
+        free = x.sliced(axis, kept, self.store.lanes)
+        return free or self.sliced(self.off_lanes(x, axis), axis, kept)
+
+    def copied(self, note: str, x: View | float, out: View) -> View:
+        return self.map(note, Op.MULTIPLY_ADD, x, 1.0, out=out)
+
+    def map(
+        self,
+        note: str,
+        op: Op,
+        *operands: View | float,
+        out: View | None = None,
+        draw: Draw | None = None,
+    ) -> View:
+        """Elementwise, with broadcasting among views of one rank."""
+        views = [operand for operand in operands if isinstance(operand, View)]
+        out = out or self.new(_common_shape(views), lane_of(views))
+        accesses = _broadcast(operands, out.shape)
+        primitive = Primitive(op, out.shape, whole(out), accesses, note, draw=draw)
+        if draw and (shares := self.shares_of(out)):
+            self._draw_with_padding(primitive, shares)
+        else:
+            self.recorded.append(primitive)
+        return out
+
+    def _draw_with_padding(self, dropout: Primitive, shares: View) -> None:
+        """Padding gets the first sample's mask, and so stays a copy of it. Otherwise it would be a
+        sample that the statistics know nothing of, and each BatchNorm could magnify it until it
+        overflowed, or took the real samples' digits in a block that shares an exponent."""
+        out, note, (ratio, _, scale) = dropout.out.view, dropout.note, dropout.operands
+        assert isinstance(scale, float)
+        rank, lane = len(out.shape), lane_of([out])
+        real = self.map(note, Op.IF_GREATER, shares, 0.0, scale, out=self._for_each_sample(rank))
+        padding = self.map(note, Op.IF_EQUAL, shares, 0.0, 1.0, out=self._for_each_sample(rank))
+        first, own = self.new((1, *out.shape[1:]), lane), self.new(out.shape, lane)
+        operands = (ratio, 0.0, spread_over(real, out.shape))
+        self.recorded.append(replace(dropout, extents=first.shape, out=whole(first)))
+        self.recorded.append(replace(dropout, out=whole(own), operands=operands))
+        self.map(note, Op.MULTIPLY_ADD, first, padding, own, out=out)
+
+    def fma(self, note: str, a: View | float, b: View | float, c: View | float = 0.0) -> View:
+        return self.map(note, Op.MULTIPLY_ADD, a, b, c)
+
+    def reduce(self, note: str, axes: Sequence[int], op: Op, *operands: View | float) -> View:
+        """Sums over `axes`, which stay with size 1."""
+        views = [operand for operand in operands if isinstance(operand, View)]
+        extents, lane = _common_shape(views), lane_of(views)
+        axes = [axis % len(extents) for axis in axes]
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(extents))
+        # Bands within a sample cannot share a word of the result, so then each value has its own.
+        if lane in axes and math.prod(extents[1:]) <= (self.store.tier.band_values or math.inf):
+            lane = max(range(len(shape)), key=shape.__getitem__)
+        out = self.new(shape, lane)
+        indices = tuple(Index() if axis in axes else along(axis) for axis in range(len(shape)))
+        accesses = _broadcast(operands, extents)
+        self.recorded.append(Primitive(op, extents, Access(out, indices), accesses, note))
+        return out
+
+    def maximum(self, note: str, axes: Sequence[int], x: View) -> View:
+        out = self.reduce(note, axes, Op.MULTIPLY_ADD, x, 1.0)
+        self.recorded[-1] = replace(self.recorded[-1], by_max=True)
+        return out
+
+    def squares(self, note: str, axes: Sequence[int], x: View) -> View:
+        """Their sum over the samples and more, each sample's by its share. It has no gradient."""
+        out, shares = self.reduce(note, axes, Op.SQUARE, x), self.shares_of(x)
+        self.recorded[-1] = replace(
+            self.recorded[-1], shares=spread_over(shares, x.shape) if shares else None
+        )
+        return self.detached(out)
+
+    def standardised(self, x: View, scale: View, offset: View, statistics: Sequence[View]) -> View:
+        """x * scale + offset. `statistics` are minus x's mean, and one over its deviation."""
+        out, shares = self.fma("normalise", x, scale, offset), self.shares_of(x)
+        mean, inverse = (spread_over(view, out.shape) for view in statistics)
+        taken = Statistics(mean, inverse, spread_over(shares, out.shape) if shares else None)
+        self.recorded[-1] = replace(self.recorded[-1], standardises=taken)
+        return out
+
+    def detached(self, last: View) -> View:
+        """Stops the gradient at the result that was just recorded."""
+        assert self.recorded[-1].out.view is last
+        self.recorded[-1] = replace(self.recorded[-1], detached=True)
+        return last
+
+
+def _likely_lane(shape: Shape) -> int:
+    """An image's channels; otherwise the last axis."""
+    return 2 if len(shape) == 5 else last_long_axis(shape)
+
+
+def longest_other(shape: Shape, *axes: int) -> int:
+    return max((a for a in range(len(shape)) if a not in axes), key=lambda a: (shape[a], a))
+
+
+def _common_shape(views: Sequence[View]) -> Shape:
+    return np.broadcast_shapes(*(view.shape for view in views))
+
+
+def lane_of(views: Sequence[View]) -> int:
+    """The largest operand's lane axis, so that it is read in whole words."""
+    largest = max(views, key=lambda view: math.prod(view.shape))
+    if largest.lane is not None:
+        return largest.lane
+    return max(range(len(largest.shape)), key=lambda axis: (axis > 0, largest.shape[axis]))
+
+
+def spread_over(view: View, extents: Shape, loops: Sequence[int] | None = None) -> Access:
+    """Axis i by `loops[i]`, unless the view is broadcast along that loop."""
+    pairs = zip(view.shape, loops or range(len(view.shape)), strict=True)
+    return Access(view, tuple(along(i) if size == extents[i] else Index() for size, i in pairs))
+
+
+def _broadcast(operands: Sequence[View | float], extents: Shape) -> tuple[Operand, ...]:
+    return tuple(spread_over(x, extents) if isinstance(x, View) else float(x) for x in operands)

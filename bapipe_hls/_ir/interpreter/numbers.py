@@ -1,0 +1,74 @@
+"""The engine's block floating point, squashing functions and dropout masks, in NumPy."""
+
+import numpy as np
+
+from bapipe_hls._ir.views import Buffer, round_up
+from bapipe_host.packing import Array, bf16_bits
+
+_MANTISSA_BITS = 15
+_TANH_SERIES_BELOW = 0.125
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+def padded(values: Array, axis: int, multiple: int) -> Array:
+    widths = [(0, 0)] * values.ndim
+    widths[axis] = (0, round_up(values.shape[axis], multiple) - values.shape[axis])
+    return np.pad(values, widths)
+
+
+def quantised(values: Array, block_axes: tuple[int, ...]) -> Array:
+    """Rounds to 16-bit mantissas that share an exponent along `block_axes`."""
+    magnitudes = np.abs(values.astype(np.float64))
+    magnitudes[magnitudes < _SMALLEST_NORMAL] = 0
+    _, exponents = np.frexp(magnitudes.max(axis=block_axes, keepdims=True))
+    unit = np.ldexp(1.0, exponents - _MANTISSA_BITS)
+    mantissas = np.minimum(np.floor(magnitudes / unit + 0.5), 2**_MANTISSA_BITS - 1)
+    return np.asarray(np.copysign(mantissas * unit, values))
+
+
+def quantised_weights(flat: Array, buffer: Buffer, lanes: int) -> Array:
+    """One exponent for each square tile, so that it serves the transposed product too."""
+    assert buffer.tiled
+    matrices, rows, _ = buffer.tiled
+    whole = padded(flat.reshape(matrices, rows, -1), 1, lanes)
+    tiles = whole.reshape(matrices, whole.shape[1] // lanes, lanes, -1, lanes)
+    return quantised(tiles, (2, 4)).reshape(whole.shape)[:, :rows].ravel()
+
+
+def squashed(x: Array, tanh: bool) -> Array:
+    """The logistic function or tanh of float32 values, with the vector unit's roundings."""
+    one, size = np.float32(1), np.abs(x)
+    power = np.exp(-(1 + tanh) * size.astype(float)).astype(np.float32)
+    if not tanh:
+        return np.asarray(np.where(x < 0, power, one) / (one + power))
+    series = np.zeros_like(x)
+    for numerator, denominator in ((-17, 315), (2, 15), (-1, 3), (1, 1)):
+        series = series * (x * x) + np.float32(numerator) / np.float32(denominator)
+    far = np.copysign((one - power) / (one + power), x)
+    return np.where(size < _TANH_SERIES_BELOW, x * series, far)
+
+
+def _scramble(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return np.asarray(x ^ (x >> 16))
+
+
+def uniform(key: int, samples: Array, elements: Array) -> Array:
+    """A number in [0, 1) for each element of each sample."""
+    bits = _scramble(_scramble((key + samples).astype(np.uint32)) ^ elements.astype(np.uint32))
+    return np.asarray((bits >> 9) / 2**23)
+
+
+def shortened(values: Array) -> Array:
+    """The nearest bf16, halves away from zero."""
+    return (bf16_bits(values).astype(np.uint32) << 16).view(np.float32)
+
+
+def as_halves(values: Array) -> Array:
+    """bf16 values as DRAM holds them, two to a float."""
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype("<u2").view(np.float32)
+
+
+def from_halves(floats: Array) -> Array:
+    return (floats.view("<u2").astype(np.uint32) << 16).view(np.float32)

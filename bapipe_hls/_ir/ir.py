@@ -1,0 +1,277 @@
+"""The primitive: a nest of loops that applies one function to affinely indexed operands.
+
+Loops that do not index the output are reduced. A point where an index leaves its axis, as in a
+window's padding, adds nothing to the result.
+"""
+
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import groupby
+from typing import NamedTuple
+
+from bapipe_hls._ir.views import Buffer, View, flat_view
+
+
+class Op(Enum):
+    """The values are the engine's names for the vector unit's functions."""
+
+    PRODUCT = "product"  # a * b, summed on the MAC array
+    LOOKUP = "lookup"  # a, with the last loop not run but set to b
+    QUANTISE = "quantise"  # a, as the array's weights; only the engine sees this
+    MULTIPLY_ADD = "kMultiplyAdd"  # a * b + c; a reduction has no c
+    SQUARE = "kSquare"  # a * a
+    MAXIMUM = "kMaximum"  # max(a, b)
+    MINIMUM = "kMinimum"  # min(a, b)
+    IF_GREATER = "kIfGreater"  # c if a > b else 0
+    IF_EQUAL = "kIfEqual"  # c if a == b else 0
+    DIVIDE = "kDivide"  # a / b
+    EXP = "kExp"
+    LOG = "kLog"
+    SQRT = "kSqrt"
+    LOGISTIC = "kLogistic"
+    TANH = "kTanh"
+    TRUNCATE = "kTruncate"
+    DROPOUT = "kDropout"  # c with probability 1 - a, else 0
+
+
+NARROW_OPS = (Op.DIVIDE, Op.EXP, Op.LOG, Op.SQRT, Op.LOGISTIC, Op.TANH, Op.TRUNCATE, Op.DROPOUT)
+_ROW_WORDS = 16
+# The operands through which a gradient flows, where that is not all of them.
+_SMOOTH = {Op.LOOKUP: (0,), Op.IF_GREATER: (2,), Op.IF_EQUAL: (2,), Op.TRUNCATE: ()}
+
+
+class Index(NamedTuple):
+    """offset + the sum of coefficient * loop."""
+
+    terms: tuple[tuple[int, int], ...] = ()
+    offset: int = 0
+
+    @property
+    def loop(self) -> int | None:
+        """The loop, if the index is nothing more than one."""
+        plain = self.offset == 0 and len(self.terms) == 1 and self.terms[0][1] == 1
+        return self.terms[0][0] if plain else None
+
+    def span(self, extents: tuple[int, ...]) -> range:
+        """From its least value to its greatest."""
+        least = most = self.offset
+        for loop, scale in self.terms:
+            reach = scale * (extents[loop] - 1)
+            least, most = (least + reach, most) if reach < 0 else (least, most + reach)
+        return range(least, most + 1)
+
+    def substituted(self, changes: Mapping[int, "Index"]) -> "Index":
+        parts = [(changes.get(loop, along(loop)), scale) for loop, scale in self.terms]
+        return combination(parts, self.offset)
+
+
+def along(loop: int) -> Index:
+    return Index(((loop, 1),))
+
+
+def combination(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    terms: dict[int, int] = {}
+    for index, scale in parts:
+        offset += index.offset * scale
+        for loop, coefficient in index.terms:
+            terms[loop] = terms.get(loop, 0) + coefficient * scale
+    return Index(tuple(sorted(terms.items())), offset)
+
+
+class Access(NamedTuple):
+    view: View
+    indices: tuple[Index, ...]
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.view.buffer
+
+    @property
+    def address(self) -> Index:
+        return combination(zip(self.indices, self.view.strides, strict=True), self.view.offset)
+
+    @property
+    def loops(self) -> set[int]:
+        return {loop for index in self.indices for loop, _ in index.terms}
+
+    def span(self, extents: tuple[int, ...]) -> range:
+        return self.address.span(extents)
+
+    @property
+    def lane_loop(self) -> int | None:
+        """The loop that runs along the words of this access, if one does."""
+        return None if self.view.lane is None else self.indices[self.view.lane].loop
+
+    def over(self, buffer: Buffer) -> "Access":
+        return Access(self.view.over(buffer), self.indices)
+
+    def substituted(self, changes: Mapping[int, Index]) -> "Access":
+        return Access(self.view, tuple(index.substituted(changes) for index in self.indices))
+
+
+def access(view: View, *loops: int | Index) -> Access:
+    return Access(view, tuple(i if isinstance(i, Index) else along(i) for i in loops))
+
+
+def whole(view: View) -> Access:
+    """Axis i by loop i."""
+    return access(view, *range(len(view.shape)))
+
+
+Operand = Access | float
+Edge = tuple[Index, int]  # an index that leaves its axis at some points, and the axis's size
+
+
+class Draw(NamedTuple):
+    """What a dropout mask depends on, beside the seed. It goes by place, whatever the layout."""
+
+    salt: int
+    sample: Index
+    element: Index
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Scan:
+    """Neighbouring primitives with the same Scan take turns: all run one step of this loop before
+    any runs the next. A step may therefore read what the step before it wrote."""
+
+    loop: int
+    steps: int
+
+
+class Bands(NamedTuple):
+    """One or two loops that run outside the instruction, so that a turn fits on chip."""
+
+    loops: tuple[int, ...] = ()
+    room: int = 0  # how many values it and the primitives that join it may fetch for a turn
+
+
+_NO_BANDS = Bands()
+
+
+class Statistics(NamedTuple):
+    """What a BatchNorm has taken from its micro-batch."""
+
+    negated_mean: Access
+    inverse_deviation: Access
+    shares: Access | None  # each sample's part in them, where some samples may be padding
+
+
+@dataclass(frozen=True, slots=True)
+class Primitive:
+    op: Op
+    extents: tuple[int, ...]
+    out: Access
+    operands: tuple[Operand, ...]  # a, b, c; those left out are 0
+    note: str  # for the reader of the generated table
+    by_max: bool = False  # reduce by maximum, not by sum
+    adds_to_out: bool = False  # products and lookups only
+    detached: bool = False  # no gradient flows back through it
+    draw: Draw | None = None
+    padding_row: int | None = None  # lookups only: nothing is added to this row
+    scan: Scan | None = None
+    bands: Bands = _NO_BANDS
+    # For x * scale + offset, where those two hold x's own mean and deviation as constants. The
+    # gradient of x then allows for them.
+    standardises: Statistics | None = None
+    # For a sum over the samples: a factor on each one's part. `spread` makes it an operand.
+    shares: Access | None = None
+
+    @property
+    def inputs(self) -> list[Access]:
+        return [operand for operand in self.operands if isinstance(operand, Access)]
+
+    @property
+    def smooth_inputs(self) -> list[tuple[int, Access]]:
+        """The operands that have a derivative, with their positions."""
+        positions = () if self.detached else _SMOOTH.get(self.op, (0, 1, 2))
+        return [
+            (i, x) for i, x in enumerate(self.operands) if i in positions and isinstance(x, Access)
+        ]
+
+    @property
+    def reduced(self) -> list[int]:
+        """The reduced loops that run more than once, outermost first."""
+        kept = self.out.loops
+        return [loop for loop, extent in enumerate(self.extents) if extent > 1 and loop not in kept]
+
+    def extents_of(self, loops: Container[int]) -> tuple[int, ...]:
+        """The extents, with every other loop running once."""
+        return tuple(extent if loop in loops else 1 for loop, extent in enumerate(self.extents))
+
+    def edges_of(self, source: Access) -> list[Edge]:
+        found = []
+        for index, size in zip(source.indices, source.view.shape, strict=True):
+            span = index.span(self.extents)
+            if span.start < 0 or span.stop > size:
+                found.append((index, size))
+        return found
+
+    @property
+    def edges(self) -> list[Edge]:
+        return list(dict.fromkeys(edge for source in self.inputs for edge in self.edges_of(source)))
+
+    def substituted(self, changes: Mapping[int, Index], extents: Iterable[int]) -> "Primitive":
+        operands = [x.substituted(changes) if isinstance(x, Access) else x for x in self.operands]
+        out = self.out.substituted(changes)
+        draw = self.draw and Draw(self.draw.salt, *(i.substituted(changes) for i in self.draw[1:]))
+        return replace(self, extents=tuple(extents), out=out, operands=tuple(operands), draw=draw)
+
+    @property
+    def rounds(self) -> tuple[int | None, ...]:
+        """The loops that run outside the instruction: its scan's, and two over bands."""
+        return (self.scan.loop if self.scan else None, *self.bands.loops, None, None)[:3]
+
+    @property
+    def band_counts(self) -> tuple[int, ...]:
+        return tuple(1 if loop is None else self.extents[loop] for loop in self.rounds[1:])
+
+    @property
+    def turn_extents(self) -> tuple[int, ...]:
+        """The extents within one turn of those loops."""
+        rounds = self.rounds
+        return tuple([1 if i in rounds else extent for i, extent in enumerate(self.extents)])
+
+    @property
+    def resumes(self) -> list[int]:
+        """The loops over bands along which it goes on with a reduction."""
+        return [] if self.adds_to_out else [i for i in self.bands.loops if i not in self.out.loops]
+
+    def at_turn(self, places: Mapping[int, int]) -> "Primitive":
+        """With those loops fixed."""
+        if not places:
+            return self
+        extents = (1 if i in places else extent for i, extent in enumerate(self.extents))
+        return self.substituted({loop: Index((), at) for loop, at in places.items()}, extents)
+
+    def runs_in_lanes(self, loop: int | None) -> bool:
+        """Whether each operand is whole words along `loop`, or does not change along it."""
+        return (
+            loop is not None
+            and self.op not in NARROW_OPS
+            and all(
+                self.extents[loop] == 1 or x.lane_loop == loop or loop not in x.loops
+                for x in self.inputs
+            )
+        )
+
+
+def turns(primitives: Iterable[Primitive]) -> Iterator[tuple[int, list[Primitive]]]:
+    """Each scan's steps and body; and each other primitive alone, with one step."""
+    for scan, group in groupby(primitives, lambda primitive: primitive.scan):
+        if scan:
+            yield scan.steps, list(group)
+        else:
+            yield from ((1, [primitive]) for primitive in group)
+
+
+def copy(note: str, target: Buffer, source: Buffer | None, lanes: int | None = None) -> Primitive:
+    """With no source, zeroes the target. Given `lanes`, it has a loop over rows, for bands."""
+    view = flat_view(target)
+    if lanes:
+        width = math.gcd(target.size, _ROW_WORDS * lanes)
+        view = View(target, (target.size // width, width), (width, 1), 1)
+    operands = (whole(view.over(source)), 1.0) if source else ()
+    return Primitive(Op.MULTIPLY_ADD, view.shape, whole(view), operands, note)

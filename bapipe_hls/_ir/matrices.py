@@ -1,0 +1,67 @@
+"""Matrix products as primitives."""
+
+import numpy as np
+
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Layer
+from bapipe_hls._graph.weights import Weight
+from bapipe_hls._ir.builder import Builder, Source, spread_over
+from bapipe_hls._ir.ir import Op, Primitive, whole
+from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.views import Home, View
+
+
+@decomposes(ops.MatMul)
+def matmul(build: Builder, layer: Layer, operation: ops.MatMul) -> View:
+    a, b = build.source(layer.inputs[0], -1), build.source(layer.inputs[1], -1)
+    if len(b.shape) == 2:
+        b = build.reshaped(b, (b.shape[1], 1))
+    rank = max(len(a.shape), len(b.shape))
+    a, b = (
+        turned(x) if turns else x
+        for x, turns in zip(
+            (build.ranked(a, rank), build.ranked(b, rank)), operation.transposes, strict=True
+        )
+    )
+    if isinstance(a, Weight) and isinstance(b, View):  # the array holds its right side
+        out = turned(product(build, turned(b), turned(a)))
+    else:
+        out = product(build, a, b)
+    assert isinstance(out, View)
+    out = build.reshaped(out, layer.shape)
+    if layer.optional(2) is None:
+        return out if operation.alpha == 1 else build.fma("alpha", out, operation.alpha)
+    (bias,) = build.operands(layer.inputs[2:], len(out.shape), out.lane)
+    if operation.beta != 1:
+        beta = operation.beta
+        bias = build.fma("beta", bias, beta) if isinstance(bias, View) else bias * beta
+    return build.fma("bias", out, operation.alpha, bias)
+
+
+def turned(x: Source) -> Source:
+    rank = len(x.shape)
+    return x.transposed((*range(rank - 2), rank - 1, rank - 2))
+
+
+def streamed(build: Builder, x: Source, lane: int) -> View:
+    """The array streams only from the tensor memory."""
+    view = build.laid(x, lane)
+    if view.buffer.home is Home.ACTIVATION:
+        return view
+    return build.copied("fetch", view, build.new(view.shape, lane))
+
+
+def product(build: Builder, left: Source, right: Source) -> View:
+    """Over the last two axes of operands of one rank. The others broadcast."""
+    last = len(left.shape) - 1
+    a = streamed(build, left, last)
+    # A tile loads by rows or by columns.
+    by_columns = isinstance(right, View) and right.lane == last - 1
+    b = build.laid(right, last - by_columns, tiled=True)
+    shared = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = build.new((*shared, a.shape[-2], b.shape[-1]), last)
+    extents, depth = (*out.shape, a.shape[-1]), last + 1
+    held = spread_over(b, extents, [*range(last - 1), depth, last])
+    operands = (spread_over(a, extents, [*range(last), depth]), held)
+    build.recorded.append(Primitive(Op.PRODUCT, extents, whole(out), operands, "matrix product"))
+    return out

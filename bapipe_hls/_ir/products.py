@@ -1,0 +1,48 @@
+"""Which operand of a product stays in the array, and what each loop is to it."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from bapipe_hls._ir.ir import Access, Primitive
+
+
+class Orientation(Enum):
+    """The values are the engine's names."""
+
+    STRAIGHT = "kStraight"
+    TURNED_TILE = "kTurnedTile"  # the held operand's lanes run along the sum
+    TURNED_STREAM = "kTurnedStream"  # the streamed operand's lanes do not
+
+
+@dataclass(frozen=True)
+class Roles:
+    """out[shared, rows, column] = the sum over `summed` of streamed[.., rows] * held[.., column]"""
+
+    streamed: Access
+    held: Access
+    orientation: Orientation
+    column: int
+    depth: int  # the streamed operand's lane loop: the last of `summed`, or if turned of `rows`
+    shared: list[int]
+    rows: list[int]
+    summed: list[int]
+
+
+def roles_of(product: Primitive) -> Roles:
+    column = product.out.lane_loop
+    streamed, held = sorted(product.inputs, key=lambda operand: column in operand.loops)
+    depth = streamed.lane_loop
+    assert column is not None
+    assert depth is not None
+    kept = product.out.loops
+    loops = [loop for loop in range(len(product.extents)) if loop not in (column, depth)]
+    shared = [loop for loop in loops if loop in kept and loop in held.loops]
+    rows = [loop for loop in loops if loop in kept and loop not in shared]
+    summed = [loop for loop in loops if loop not in kept]
+    if depth in kept:
+        orientation, rows = Orientation.TURNED_STREAM, [*rows, depth]
+    else:
+        straight = held.lane_loop == column
+        orientation = Orientation.STRAIGHT if straight else Orientation.TURNED_TILE
+        summed = [*summed, depth]
+    return Roles(streamed, held, orientation, column, depth, shared, rows, summed)

@@ -1,0 +1,170 @@
+"""Convolution and pooling as primitives.
+
+An image is [samples, images, channels, places...]; `images` is 1 unless a sample holds several.
+The loops are the output's axes, then the window's taps.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Layer, Operand
+from bapipe_hls._graph.operations import Window, WindowAxis
+from bapipe_hls._graph.weights import Shape
+from bapipe_hls._ir.builder import Builder, Source
+from bapipe_hls._ir.ir import Access, Index, Op, Primitive, access, whole
+from bapipe_hls._ir.matrices import streamed
+from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.views import View, ceil_div
+
+CHANNELS = 2
+_NO_WINDOW = WindowAxis(1, 1, 1, 0, 0)
+
+
+def per_channel(build: Builder, operand: Operand | None, beside: View) -> View:
+    shape = (1, beside.shape[CHANNELS], *(1,) * len(beside.shape[CHANNELS + 1 :]))
+    return build.laid(build.reshaped(build.source(operand), shape), CHANNELS)
+
+
+def _position(axis: WindowAxis, place: int, tap: int) -> Index:
+    return Index(((place, axis.stride), (tap, axis.dilation)), -axis.pad_before)
+
+
+def _slide(x: View, window: Window, leading: Sequence[int]) -> Access:
+    first, rank = len(leading), len(window)
+    positions = [_position(axis, first + i, first + rank + i) for i, axis in enumerate(window)]
+    return access(x, *leading, *positions)
+
+
+def _taps(window: Window) -> Shape:
+    return tuple(axis.size for axis in window)
+
+
+@decomposes(ops.Conv)
+def conv(build: Builder, layer: Layer, operation: ops.Conv) -> View:
+    x, filters = build.tensor(layer.inputs[0], CHANNELS), build.source(layer.inputs[1])
+    if 1 < operation.groups == x.shape[CHANNELS] == layer.shape[1]:
+        out = _depthwise(build, layer, x, filters, operation.window)
+    else:
+        out = _grouped(build, layer, x, filters, operation)
+    if layer.optional(2) is None:
+        return out
+    return build.fma("bias", out, 1.0, per_channel(build, layer.inputs[2], out))
+
+
+def _depthwise(build: Builder, layer: Layer, x: View, filters: Source, window: Window) -> View:
+    """Nothing is summed across channels, so it is work for the vector unit."""
+    weights = build.laid(build.reshaped(filters, (layer.shape[1], *_taps(window))), 1)
+    taps = range(len(x.shape), len(x.shape) + len(window))
+    return _pool(build, layer, x, window, access(weights, Index(), CHANNELS, *taps), "depthwise")
+
+
+def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: ops.Conv) -> View:
+    window, groups, rank = operation.window, operation.groups, len(operation.window)
+    images, outputs, *places = layer.shape
+    filters = build.reshaped(filters, (groups, outputs // groups, *filters.shape[2:]))
+    filters = filters.transposed((0, 1, *range(4, 4 + rank), 3, 2))  # group, taps, inputs, outputs
+    if groups == 1 and build.is_input(x) and _packing_pays(x, window, build.store.lanes):
+        x = _packed(build, layer, x, window[-1])
+        window = (*window[:-1], _NO_WINDOW)
+        filters = build.reshaped(filters, (1, *_taps(window), x.shape[CHANNELS], outputs))
+    by_group = (images, groups, x.shape[CHANNELS] // groups, *x.shape[CHANNELS + 1 :])
+    x = streamed(build, build.reshaped(x, by_group), 3)
+    out = build.new((x.shape[0], images, groups, outputs // groups, *places), 3)
+    depth = 4 + 2 * rank
+    weights = build.laid(filters, -1, tiled=True)
+    held = access(weights, Index(), 2, *range(4 + rank, depth), depth, 3)
+    extents = (*out.shape, *_taps(window), x.shape[3])
+    operands = (_slide(x, window, (0, 1, 2, depth)), held)
+    build.recorded.append(Primitive(Op.PRODUCT, extents, whole(out), operands, "convolution"))
+    return build.reshaped(out, layer.shape, CHANNELS)
+
+
+def _packing_pays(x: View, window: Window, lanes: int) -> bool:
+    """Compares cycles for each output place: the move, the product and its weight gradient."""
+    channels, taps, last = x.shape[CHANNELS], math.prod(_taps(window)), window[-1]
+    move = 0 if x.lane == CHANNELS else channels * last.stride
+    plain = move + 2 * taps * ceil_div(channels, lanes)
+    packed_channels = channels * last.size
+    return packed_channels + 2 * taps // last.size * ceil_div(packed_channels, lanes) < plain
+
+
+def _packed(build: Builder, layer: Layer, x: View, axis: WindowAxis) -> View:
+    """Moves the taps of the last axis into the lanes that an image's few channels leave empty."""
+    (samples, images, channels, *others, _), places = x.shape, layer.shape[-1]
+    out = build.new((samples, images, axis.size * channels, *others, places), CHANNELS)
+    last = len(x.shape) - 1
+    by_tap = replace(
+        out,
+        shape=(*x.shape[:-1], places, axis.size),
+        strides=(*out.strides, channels),
+        lane=None,
+    )
+    if build.store.tier.holds(x.buffer) and (name := build.sole_input(x)):
+        # As windows it is no larger than in whole words, and the move takes a cycle a value.
+        build.inputs[name], build.windows[name] = by_tap, axis
+        if layer.name in build.store.tier.tolerant:
+            build.store.tier.halved.add(out.buffer)
+        return out
+    source = access(x, *range(last), _position(axis, last, last + 1))
+    move = Primitive(Op.MULTIPLY_ADD, by_tap.shape, whole(by_tap), (source, 1.0), "pack taps")
+    build.recorded.append(move)
+    return out
+
+
+def _pool(
+    build: Builder, layer: Layer, x: View, window: Window, scale: Access | float, note: str
+) -> View:
+    out = build.new((x.shape[0], *layer.shape), CHANNELS)
+    operands = (_slide(build.laid(x, CHANNELS), window, range(CHANNELS + 1)), scale)
+    by_max = isinstance(layer.operation, ops.MaxPool)
+    extents = (*out.shape, *_taps(window))
+    build.recorded.append(Primitive(Op.MULTIPLY_ADD, extents, whole(out), operands, note, by_max))
+    return out
+
+
+@decomposes(ops.MaxPool)
+def max_pool(build: Builder, layer: Layer, operation: ops.MaxPool) -> View:
+    x = build.tensor(layer.inputs[0], CHANNELS)
+    return _pool(build, layer, x, operation.window, 1.0, "maximum")
+
+
+def average_shares(operation: ops.AveragePool, given: Shape, made: Shape) -> NDArray[np.float64]:
+    """For each place of the result, one over the number of values that count in its window."""
+    counts = []
+    for axis, length, places in zip(operation.window, given, made, strict=True):
+        starts = np.arange(places)[:, None] * axis.stride - axis.pad_before
+        positions = starts + np.arange(axis.size) * axis.dilation
+        before, after = (axis.pad_before, axis.pad_after) if operation.counts_padding else (0, 0)
+        counts.append(((positions >= -before) & (positions < length + after)).sum(axis=1))
+    return np.asarray(1 / np.maximum(reduce(np.multiply.outer, counts), 1))
+
+
+@decomposes(ops.AveragePool)
+def average_pool(build: Builder, layer: Layer, operation: ops.AveragePool) -> View:
+    x = build.tensor(layer.inputs[0], CHANNELS)
+    shares = average_shares(operation, x.shape[3:], layer.shape[2:])
+    scale: Access | float = float(shares.flat[0])
+    if (shares != scale).any():
+        scale = access(build.store.constant(shares), *range(3, len(x.shape)))
+    return _pool(build, layer, x, operation.window, scale, "average")
+
+
+@decomposes(ops.ResponseNorm)
+def response_norm(build: Builder, layer: Layer, operation: ops.ResponseNorm) -> View:
+    x, size = build.tensor(layer.inputs[0], CHANNELS), operation.size
+    squares, total = build.map("square", Op.SQUARE, x), build.new(x.shape, CHANNELS)
+    nearby = _position(WindowAxis(size, 1, 1, (size - 1) // 2, 0), CHANNELS, len(x.shape))
+    source = access(squares, 0, 1, nearby, *range(3, len(x.shape)))
+    operands = (source, operation.alpha / size)
+    build.recorded.append(
+        Primitive(Op.MULTIPLY_ADD, (*x.shape, size), whole(total), operands, "sum")
+    )
+    logarithm = build.map("log", Op.LOG, build.fma("bias", total, 1.0, operation.bias))
+    scale = build.map("scale", Op.EXP, build.fma("power", logarithm, -operation.beta))
+    return build.fma("normalise", x, scale)

@@ -1,0 +1,57 @@
+"""Checks a kernel's C++ against the rules of synthesis, and counts its DSPs."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from bapipe_hls._fpga import parts
+from bapipe_hls._ir.ir import Op
+from bapipe_hls._verify.rules.dataflow import check_dataflow
+from bapipe_hls._verify.rules.elaboration import elaborate
+from bapipe_hls._verify.rules.language import check_language, check_recursion
+from bapipe_hls._verify.rules.parsing import parse
+from bapipe_hls._verify.rules.ports import check_ports, check_words
+from bapipe_hls._verify.rules.pragmas import check_pragmas
+from bapipe_hls._verify.rules.recurrences import check_recurrences
+from bapipe_hls._verify.rules.tree import Function, Violation, functions_under
+
+_PRICES = {
+    "fadd": parts.FLOAT_ADD,
+    "fsub": parts.FLOAT_ADD,
+    "fmul": parts.FLOAT_MULTIPLY,
+    "fexp": parts.FLOAT_EXP,
+    "flog": parts.NARROW[Op.LOG],
+    "fdiv": parts.NARROW[Op.DIVIDE],
+    "fsqrt": parts.NARROW[Op.SQRT],
+    "mac": parts.INTEGER_MAC,
+    "mul": parts.INTEGER_MULTIPLY,
+}
+
+
+class Findings(NamedTuple):
+    violations: list[str]
+    dsp: int | None  # None if the kernel cannot be built at all
+
+
+def examine(files: Mapping[str, bytes], source: str, top: str) -> Findings:
+    """`source` is the file that defines the kernel's function, `top`."""
+    kernel, found = parse(files, source, top)
+    dsp = None
+    if kernel is not None:
+        found += _as_written(kernel)
+        if recursion := list(check_recursion(kernel)):
+            found += recursion
+        else:
+            hardware, faults = elaborate(kernel)
+            found += [*check_dataflow(kernel), *faults]
+            dsp = sum(count * _PRICES[name].dsp for name, count in hardware.operators.items())
+    return Findings(list(map(str, sorted(set(found)))), dsp)
+
+
+def _as_written(kernel: Function) -> Iterator[Violation]:
+    for function in functions_under(kernel):
+        if not function.from_library:
+            yield from check_language(function)
+            yield from check_pragmas(function, is_top=function is kernel)
+            yield from check_words(function)
+            yield from check_recurrences(function)
+    yield from check_ports(kernel)

@@ -1,0 +1,276 @@
+"""Alveo cards: Debian's own XRT, over the test driver."""
+
+import os
+import re
+import signal
+import sys
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+import bapipe_hls as bp
+from bapipe_hls._backends.boards.bitstreams import bitstream_path
+from bapipe_hls._backends.boards.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rig_driver import has_xrt
+from bapipe_hls._training.keeping import Saving
+from bapipe_host import xrt
+from bapipe_host.stage import DeviceError
+from bapipe_host.xclbin import read_xclbin
+from support import rehearsals
+from support.designs import forced_plan
+from support.graphs import mlp_data
+from support.rehearsals import FAULT_SECONDS, assert_as_emulated, demo_plan, train_arguments
+from support.runs import Run, edit_plan, free_port, wait_until
+
+pytestmark = pytest.mark.xdist_group("rigs")
+
+
+@pytest.fixture(scope="module")
+def cards(demo, require, tmp_path_factory):
+    """Two cards that talk through the host. The fixture also makes the driver this process's."""
+    require(has_xrt(), "XRT 2.13 is not installed; scripts/rigs does that")
+    folder = tmp_path_factory.mktemp("cards")
+    rehearsals.rehearsed(edit_plan(demo / "plan.json", folder / "plan.json"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XILINX_XRT", str(folder / "rig/xrt"))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def streamed(demo, cards, tmp_path_factory):
+    """Both stages on one card, in SLRs of their own."""
+    folder = tmp_path_factory.mktemp("streamed")
+    demo_plan(demo, folder, schedule="1f1b-as", cluster="u250")
+    stages = rehearsals.manifest_of_file(folder / "plan.json").stages
+    assert [(x.board, len(x.receivers)) for x in stages] == [(0, 1), (0, 1)]
+    return rehearsals.rehearsed(folder / "plan.json")
+
+
+def test_two_cards_train_as_the_emulation_does(demo, cards, emulated, tmp_path):
+    run = Run(tmp_path, f"{train_arguments(demo, cards, 'xrt')} --trace trace.json")
+    run.end()
+    assert_as_emulated(run, tmp_path, emulated)
+    rehearsals.assert_traced(tmp_path, cards / "plan.json")
+
+
+def test_a_stream_schedule_across_the_slrs_of_one_card(demo, streamed, emulated, tmp_path):
+    run = Run(tmp_path, train_arguments(demo, streamed, "xrt"))
+    run.end()
+    assert_as_emulated(run, tmp_path, emulated)
+
+
+def test_a_rehearsal_as_advised_of_two_cabled_cards(demo, cards, emulated, tmp_path):
+    plan_file = edit_plan(
+        demo_plan(demo, tmp_path, schedule="fbp-as", cluster="2xu250", link="aurora"),
+        tmp_path / "plan.json",
+        addresses=["0000:3b:00.1", "0000:d8:00.1"],
+    )
+    run = rehearsals.as_rehearse_advises(demo, plan_file, tmp_path, XILINX_XRT="")
+    run.end()
+    assert_as_emulated(run, tmp_path, emulated)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "dp", "shares": (2, 1)},
+        {"schedule": "zb-h1", "cuts": [2], "band_values": 64, "state_in_dram": True, "paged": 1},
+    ],
+    ids=["replicas", "all in DRAM"],
+)
+def test_other_kinds_of_plan(cards, mlp_file, options, tmp_path):
+    plan, (x, y), found = forced_plan(bp.load(mlp_file), 12, 4, **options), mlp_data(12), []
+    write_rehearsal(plan, tmp_path)
+    for backend in ("xrt", "emu"):
+        with bp.Trainer(plan, backend, lr=0.1, build=tmp_path) as trainer:
+            losses = [trainer.step(x[:count], y[:count]) for count in (12, 3, 12)]
+            found.append((losses, trainer.predict(x).tolist()))
+    assert found[0] == found[1]
+
+
+def test_two_torchrun_processes(demo, cards, emulated, tmp_path):
+    torchrun = (
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "bapipe_hls"),
+    )
+    arguments = f"{train_arguments(demo, cards, 'xrt')} --trace trace.json --checkpoint saved"
+    run = Run(tmp_path, arguments, torchrun, GLOO_SOCKET_IFNAME="lo")
+    run.end()
+    assert_as_emulated(run, tmp_path, emulated)
+    rehearsals.assert_traced(tmp_path, cards / "plan.json")
+
+
+@pytest.mark.parametrize("rig", ["cards", "streamed"])
+def test_a_second_run_on_the_same_loaded_cards_starts_clean(demo, rig, emulated, request):
+    folder = request.getfixturevalue(rig)
+    rehearsals.assert_starts_clean(demo, folder, "xrt", "open_cards", emulated)
+
+
+def test_a_checkpoint_moves_to_other_backends_and_cuts(demo, cards, streamed, emulated, tmp_path):
+    saving = {"saving": Saving(tmp_path / "saved", 100), "resume": True}
+    for steps, folder, backend in ((2, cards, "xrt"), (3, cards, "emu"), (5, streamed, "xrt")):
+        found = rehearsals.trained(demo, folder, backend, steps=steps, **saving)
+    assert found == emulated
+
+
+@pytest.mark.parametrize(
+    ("environment", "status", "said"),
+    [
+        ({"XILINX_XRT": ""}, 2, "Stage 0 on u250 #0: XRT was not found.* Install XRT"),
+        ({"XILINX_XRT": "."}, 2, "Stage 0 on u250 #0: .* no lib/libxrt_core.so.2. Install XRT"),
+        ({"BAPIPE_RIG_CARDS": "1"}, 2, "Stage 1 on u250 #1: XRT finds no card 1. `xrt-smi examine"),
+        (
+            {"BAPIPE_RIG_STUCK": "stage_1:5"},
+            1,
+            r"^Error: Stage 1 on u250 #1: The kernel did not finish 'forward'.* Reset card 1 with",
+        ),
+    ],
+)
+def test_a_fault_ends_the_run(demo, cards, environment, status, said, tmp_path):
+    run = Run(tmp_path, train_arguments(demo, cards, "xrt"), **environment)
+    assert re.search(said, run.end(status, FAULT_SECONDS))
+    assert not (tmp_path / "trained.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("stuck", "status", "said"),
+    [
+        ("card_1_load:1", 2, "XRT did not program the card with .*board_1.xclbin within 2 s"),
+        ("card_1_sync:2", 1, "A message was not copied to the board within 2 s"),
+    ],
+)
+def test_a_call_into_xrt_that_never_returns(demo, cards, stuck, status, said, tmp_path):
+    code = (
+        "from bapipe_hls._backends.boards import cards; cards.START_SECONDS = 0; "
+        "from bapipe_hls._cli.main import main; main()"
+    )
+    arguments = f"{train_arguments(demo, cards, 'xrt')} --timeout 2"
+    run = Run(tmp_path, arguments, (sys.executable, "-c", code), BAPIPE_RIG_STUCK=stuck)
+    errors = run.end(status, FAULT_SECONDS)
+    assert re.search(rf"Error: Stage (\d) on u250 #\1: {said}. Reset card \1 with", errors)
+
+
+def test_a_stuck_receiver_is_blamed_on_its_link(demo, streamed, tmp_path):
+    arguments = f"{train_arguments(demo, streamed, 'xrt')} --timeout 3"
+    errors = Run(tmp_path, arguments, BAPIPE_RIG_STUCK="stage_1_activations:1").end(
+        1, FAULT_SECONDS
+    )
+    assert re.search(r"Stage (\d) on u250 #0: .* its stream link to stage (?!\1)\d\. Reset", errors)
+
+
+def test_the_wrong_bitstream_ends_the_run(demo, cards, streamed, tmp_path):
+    run = Run(tmp_path, f"{train_arguments(demo, cards, 'xrt')} --build {streamed}/rig")
+    assert re.search("Stage 0 on u250 #0: .* wrong bitstream.* Run", run.end(2, FAULT_SECONDS))
+
+
+def test_cards_go_by_their_addresses_and_take_one_run_at_a_time(demo, cards, tmp_path):
+    def trainer(*addresses):
+        path = edit_plan(demo / "plan.json", tmp_path / "plan.json", addresses=addresses)
+        return bp.Trainer(bp.load_plan(path), "xrt", lr=1, build=cards / "rig")
+
+    with pytest.raises(bp.InputError, match=r"Stage 1 on u250 #1: XRT finds no card 0000:3b:00\.1"):
+        trainer("4", "0000:3b:00.1")
+    with trainer("4", "5"), pytest.raises(bp.InputError, match=r"#1: Card 4 did not take.* using"):
+        trainer("6", "4")
+    trainer("6", "4").close()
+
+
+@pytest.fixture
+def hosts(demo, cards, tmp_path):
+    """Starts two processes as the torchrun of each of two hosts would, with none to end them."""
+
+    def start(options="", **environment):
+        common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+        common |= {"GLOO_SOCKET_IFNAME": "lo", "BAPIPE_RIG_CARDS": "1"} | environment
+        arguments = f"{train_arguments(demo, cards, 'xrt', 10**6)} {options}"
+        return [runs.enter_context(Run(tmp_path, arguments, RANK=x, **common)) for x in "01"]
+
+    with ExitStack() as runs:
+        yield start
+
+
+def test_a_host_that_dies_is_named_by_the_other(hosts, tmp_path):
+    first, second = hosts("--checkpoint saved --checkpoint-every 1")
+    wait_until((tmp_path / "saved/checkpoint.safetensors").exists)
+    second.process.kill()
+    errors = first.end(1, FAULT_SECONDS)
+    assert "could not reach process 1 (Stage 1 on u250 #1). See what the other" in errors
+
+
+def test_every_host_hears_of_a_stuck_kernel(hosts, tmp_path):
+    runs = hosts(
+        "--timeout 3 --checkpoint saved --checkpoint-every 1", BAPIPE_RIG_STUCK="stage_0:20"
+    )
+    wait_until((tmp_path / "saved/checkpoint.safetensors").exists)
+    for run in runs:
+        assert "Stage 0 on u250 #0: The kernel did not finish" in run.end(1, FAULT_SECONDS)
+
+
+def test_a_signal_to_one_host_stops_both_and_saves(demo, cards, hosts, tmp_path):
+    runs = hosts("--trace trace.json --checkpoint saved --checkpoint-every 1000000")
+    wait_until((tmp_path / "trace.json").exists)
+    os.kill(runs[1].process.pid, signal.SIGTERM)
+    for run in runs:
+        run.end(128 + signal.SIGTERM, FAULT_SECONDS)
+    rehearsals.assert_saved_as_emulated(demo, cards, runs[0], tmp_path)
+
+
+class TestTheDriverRefuses:
+    """What a real card would take in silence. Each case changes one thing in a sound call."""
+
+    @pytest.fixture
+    def call(self, cards):
+        stage = rehearsals.manifest_of_file(cards / "plan.json").stages[0]
+        rows = {action.name: (row, action) for row, action in enumerate(stage.actions)}
+        xclbin = read_xclbin(bitstream_path(cards / "rig", 0, ".xclbin"))
+        with closing(xrt.Card("7", xclbin)) as card:
+            unit, size = card.unit(stage.kernel), rows["load"][1].values_in
+            dram = unit.allocate("buf_spill", max(1, stage.dram_values))
+            buffers = {name: unit.allocate(name, size) for name in ("buf_in", "buf_out")}
+            buffers["buf_in"].write(np.ones(size, np.float32))
+
+            def call(name, **changes):
+                sound = buffers | {"buf_fetch": dram, "buf_spill": dram, "seed": 0}
+                unit.set(**sound | {"first_action": rows[name][0], "action_count": 1} | changes)
+                unit.start()
+                assert unit.wait(FAULT_SECONDS)
+
+            call.unit, call.buffers, call.size = unit, buffers, size
+            call("load")
+            yield call
+
+    @pytest.fixture
+    def refused(self, call, capfd):
+        def check(reason, name, **changes):
+            with pytest.raises(DeviceError, match="run stage_0, which ended in state 5"):
+                call(name, **changes)
+            assert f"refuses a run of stage_0: {reason}." in capfd.readouterr().err
+
+        return check
+
+    def test_a_wrong_bank(self, call, refused):
+        misplaced = call.unit.allocate("buf_out", call.size)
+        with pytest.raises(DeviceError, match="linked to another memory bank"):
+            call("load", buf_in=misplaced)
+        misplaced.bank = call.buffers["buf_in"].bank  # so that the host's own check lets it by
+        refused("buf_in is in the wrong bank", "load", buf_in=misplaced)
+
+    def test_a_missed_sync_to_the_card(self, call, refused):
+        call.buffers["buf_in"]._host[-1] = 2
+        refused("buf_in was not synced to the card", "load")
+
+    def test_a_missed_sync_from_the_card(self, call, refused):
+        call("store")
+        refused("the last result in buf_out was not synced from the card", "store")
+        call.buffers["buf_out"].read(stored := np.zeros(call.size, np.float32))
+        assert (stored == 1).all()
+        call("store")
+
+    @pytest.mark.parametrize(("name", "argument"), [("load", "buf_in"), ("store", "buf_out")])
+    def test_a_buffer_that_is_too_short(self, call, refused, name, argument):
+        short = call.unit.allocate(argument, call.size - 1)
+        refused(f"it would go out of the bounds of {argument}", name, **{argument: short})
+
+    def test_an_action_past_the_table(self, refused):
+        refused("it would go out of the bounds of its action table", "load", action_count=1000)

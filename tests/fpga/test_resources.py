@@ -1,0 +1,154 @@
+import csv
+import re
+from collections import Counter
+from importlib import resources
+from itertools import product
+
+import pytest
+
+from bapipe_hls._cluster.catalogue import known_boards
+from bapipe_hls._fpga import parts
+from bapipe_hls._fpga.extras import Extras
+from bapipe_hls._fpga.instructions import Unit
+from bapipe_hls._fpga.logic import breakdown, logic_of
+from bapipe_hls._fpga.memories import bank_depth, bram18_blocks, geometry, uram_blocks
+from bapipe_hls._fpga.parts import Cost
+from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._ir.ir import NARROW_OPS, Op
+
+
+def report_rows(shared_onnx, name):
+    with (shared_onnx.parent / "vitis-reports" / name).open() as file:
+        return list(csv.DictReader(file))
+
+
+def report_table(shared_onnx, number):
+    """The rows of a report's tables, by their first cell."""
+    (file,) = (shared_onnx.parent / "vitis-reports").glob(f"{number:02}_*.rpt")
+    rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in file.read_text().split("\n")
+    )
+    return {row[0]: row[1:] for row in rows if row}
+
+
+def instance_cost(table, name):
+    _, _, dsp, ff, lut, _ = table[name]
+    return Cost(int(dsp), int(lut), int(ff))
+
+
+def test_float_operators_cost_what_vitis_reports(shared_onnx):
+    reported = {
+        r["module"]: (int(r["dsp"]), int(r["lut"] or 0), int(r["ff"] or 0))
+        for r in report_rows(shared_onnx, "operators.csv")
+        if r["clock_ns"] == "3.33"
+    }
+    assert reported["fadd_32ns_32ns_32_7_full_dsp_1"] == parts.FLOAT_ADD
+    assert reported["fadd_32ns_32ns_32_5_no_dsp_1"] == parts.FABRIC_ADD
+    assert reported["fmul_32ns_32ns_32_4_max_dsp_1"] == parts.FLOAT_MULTIPLY
+    assert reported["fexp_32ns_32ns_32_14_full_dsp_1"] == parts.FLOAT_EXP
+    assert reported["fdiv_32ns_32ns_32_30_no_dsp_1"][0] == parts.NARROW[Op.DIVIDE].dsp
+    assert reported["fsqrt_32ns_32ns_32_12_no_dsp_1"][0] == parts.NARROW[Op.SQRT].dsp
+
+
+def test_ports_cost_what_vitis_reports(shared_onnx):
+    table = report_table(shared_onnx, 5)
+    assert instance_cost(table, "gmem0_m_axi_U") == parts.AXI_PORT
+    assert int(table["m_axi_gmem0_RDATA"][1]) == parts.AXI_PORT_BITS
+    assert instance_cost(table, "control_s_axi_U") == parts.AXI_CONTROL
+    assert instance_cost(table, "weight_ds0_loader_1_U0") == parts.MOVER
+
+
+def test_a_reported_loop_of_39_float_lanes(shared_onnx):
+    """At 2.5 ns, where the operators are a little larger. Two of its DSPs compute addresses."""
+    text = next((shared_onnx.parent / "vitis-reports").glob("01_*.rpt")).read_text()
+    dsp, lut = map(int, re.search(r"\|Total +\| +0\| +(\d+)\| +\d+\| +(\d+)\|", text).groups())
+    lane = (parts.FLOAT_MULTIPLY, parts.FABRIC_ADD, parts.DELAY)
+    assert 39 * sum(part.dsp for part in lane) == dsp - 2
+    assert 39 * sum(part.lut for part in lane) / lut == pytest.approx(0.95, abs=0.005)
+
+
+def reported_over_estimated(shared_onnx, column, blocks, only_powers_of_two=False):
+    sizes = [
+        (int(r["depth"]), int(r["width"]), int(r[column]))
+        for r in report_rows(shared_onnx, "memories.csv")
+    ]
+    return [
+        used / int(blocks(depth, width))
+        for depth, width, used in sizes
+        if used and not (only_powers_of_two and depth & (depth - 1))
+    ]
+
+
+def test_block_ram_of_the_depths_that_kernels_have_is_exact_or_doubled(shared_onnx):
+    ratios = reported_over_estimated(shared_onnx, "bram18k", bram18_blocks, True)
+    assert Counter(ratios) == {1: 18, 2: 7}
+
+
+def test_block_ram_of_any_depth(shared_onnx):
+    ratios = reported_over_estimated(shared_onnx, "bram18k", bram18_blocks)
+    assert (len(ratios), ratios.count(1)) == (107, 71)
+    assert (round(min(ratios), 2), max(ratios)) == (0.95, 6)
+
+
+def test_uram_is_exact_or_doubled(shared_onnx):
+    assert Counter(reported_over_estimated(shared_onnx, "uram", uram_blocks)) == {1: 12, 2: 3}
+
+
+@pytest.mark.parametrize(("number", "memory", "copies"), [(11, "v27_U", 1), (12, "v57_U", 2)])
+def test_a_memory_between_two_processes_is_doubled(shared_onnx, number, memory, copies):
+    """Report 11 is of one process, and report 12 of the dataflow region around it."""
+    _, used, _, _, _, depth, width, _, _ = report_table(shared_onnx, number)[memory]
+    assert int(used) == copies * bram18_blocks(int(depth), int(width))
+
+
+def test_flip_flops_never_run_out_first():
+    """A slice has two for each LUT, and FINN caps them at half: as many as the region has LUTs."""
+    regions = {
+        (budget, luts)
+        for board in known_boards().values()
+        for budget, luts in zip(board.budgets, board.regions.lut, strict=True)
+    }
+    words, both, fitting = (1, 2, 3, 4), (False, True), 0
+    for bfp, n, p, q, v, fabric in product(both, (4, 8, 16, 32), words, words, (1, 2, 4), both):
+        shape = EngineShape(bfp, n, p * n, q * n, v * n, 4, fabric)
+        for extras in (Extras(), Extras(tuple(NARROW_OPS), tuple(Unit))):
+            dsp, lut = logic_of(shape, extras)
+            flip_flops = sum(cost.ff for cost in breakdown(shape, extras).values())
+            caps = [cap for budget, cap in regions if dsp <= budget.dsp and lut <= budget.lut]
+            fitting += len(caps)
+            assert all(flip_flops <= cap for cap in caps), shape
+    assert fitting > 1000
+
+
+@pytest.mark.parametrize(("block_float", "adders"), [(True, 8 * 24 // 4), (False, 8 * 24)])
+def test_fabric_adders_trade_dsps_for_luts(block_float, adders):
+    plain, fabric = (
+        logic_of(EngineShape(block_float, 4, 8, 24, 16, 4, choice), Extras()) for choice in (0, 2)
+    )
+    assert plain.dsp - fabric.dsp == 2 * (adders + 16)
+    assert fabric.lut > plain.lut
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "bram18", "uram"),
+    [(1, 1, 1, 1), (512, 36, 1, 1), (512, 37, 2, 1), (16, 512, 15, 8), (8192, 64, 32, 2)],
+)
+def test_memory_comes_in_whole_blocks(depth, width, bram18, uram):
+    assert (bram18_blocks(depth, width), uram_blocks(depth, width)) == (bram18, uram)
+
+
+def test_bank_depths():
+    shape = EngineShape(True, 8, 24, 8, 8, 4)
+    assert shape.banks("tensors") == 4
+    form = geometry(shape, "tensors", Extras())
+    depths = [bank_depth(form, 32 * words, "bram") for words in (0, 1, 512, 513)]
+    assert depths == [0, 16, 512, 1024]
+    assert bank_depth(form, 32 * 9000, "uram") == 3 * 4096
+
+
+@pytest.mark.parametrize("header", ["array.hpp", "vector.hpp"])
+def test_the_checked_distances_are_those_that_the_pragmas_promise(header):
+    text = (resources.files("bapipe_hls.templates") / "engine" / header).read_text()
+    promised = re.findall(r"dependence variable=(\w+) .*distance=(\w+)", text)
+    assert promised
+    assert promised == re.findall(r"BAPIPE_ALLOW_REUSE\((\w+), (\w+)\)", text)

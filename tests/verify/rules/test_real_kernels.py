@@ -1,0 +1,172 @@
+"""Generated kernels keep the rules, and a fault of each kind that is planted in one is found."""
+
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+from torch import nn
+
+import bapipe_hls as bp
+from bapipe_hls._fpga.shape import ADDER_KINDS
+from bapipe_hls._verify.synthesis import check_sources
+from support import models, sequences
+from support.designs import even_cuts, forced_plan, sources_of
+from support.kernels import amd_headers
+
+STREAMS = {"cluster": "u250", "schedule": "1f1b-as"}
+KERNEL, RECEIVER = "stage_1/stage_1.cpp", "stage_1/stage_1_receiver.cpp"
+
+
+@pytest.fixture(scope="module")
+def cnn(tmp_path_factory):
+    layers = [models.Block(3, 8, 2), nn.Dropout(0.2), nn.Tanh(), nn.Flatten(), nn.Linear(512, 5)]
+    path = tmp_path_factory.mktemp("cnn") / "m.onnx"
+    return models.export(nn.Sequential(*layers), (3, 16, 16), path)
+
+
+@pytest.fixture(scope="module")
+def middle(cnn):
+    """A design whose stage 1 has the DRAM tier and a stream link on either side."""
+    return forced_plan(cnn, 4, 2, [3, 9], precision="bfp16", band_values=1000, **STREAMS)
+
+
+def checked(plan, index, edit=lambda files: files):
+    kernel, sources = plan._design.kernels[index], sources_of(plan)[index]
+    sources, receivers = (
+        replace(sources, files=edit(sources.files)),
+        sum(kernel.program.layout.streams),
+    )
+    return check_sources(sources, receivers, kernel.resources.dsp)
+
+
+def assert_sound(plan, index=0):
+    assert checked(plan, index) == ([], plan._design.kernels[index].resources.dsp)
+
+
+def test_a_stage_between_two_stream_links(middle):
+    program = middle._design.programs[1]
+    assert program.extras.uses_dram
+    assert all(program.layout.streams)
+    assert_sound(middle, 1)
+
+
+@pytest.mark.parametrize("fabric_adders", range(ADDER_KINDS + 1))
+def test_each_choice_of_adders(fabric_adders, cnn):
+    precision, widths = ("fp32", (3, 1, 2)) if fabric_adders % 2 else ("bfp16", (2, 3, 1))
+    plan = forced_plan(cnn, 4, 2, widths=widths, precision=precision, optimizer="adam")
+    (stage,) = plan._design.stages
+    stage = replace(stage, engine=replace(stage.shape, fabric_adders=fabric_adders))
+    assert_sound(bp.Plan(cnn, plan._graph, replace(plan._design, stages=(stage,))))
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bfp16", "lanes": 8, **STREAMS}])
+def test_lookups_and_scans(options, tmp_path):
+    model = models.export(sequences.Gnmt(), sequences.copying_task(2)[0], tmp_path / "m.onnx")
+    plan = forced_plan(model, 4, 2, even_cuts(model, 2), **options)
+    assert plan._design.programs[0].extras.units
+    assert_sound(plan)
+
+
+def test_the_synthesis_branch_compiles_against_amds_headers(middle, tmp_path):
+    headers = amd_headers()
+    for name, content in sources_of(middle)[1].files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    command = ["g++", "-std=c++14", "-D__SYNTHESIS__", "-isystem", headers, "-H", "-fsyntax-only"]
+    result = subprocess.run(
+        [*command, KERNEL, RECEIVER], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    assert str(headers / "hls_stream.h") in result.stderr
+    assert "emulation/" not in result.stderr
+
+
+TICK = r"(?=BAPIPE_PROBE\(tick)"  # the end of a pipelined loop's body
+WRITER = r"(?=bapipe::spill_band)"
+# Faults that do not hide one another share a run. Each is a file, a pattern, what replaces its
+# first match, and a pattern for the report.
+FAULTS = {
+    "regions": [
+        (KERNEL, r"(?=engine\(action)", "if (seed) ", "dataflow at .*none of them conditional"),
+        (KERNEL, r"(?=reader\(action)", "static int n;", "dataflow at .*n is static"),
+        (KERNEL, "band < bands", "band <= bands", "dataflow at .*must count from 0"),
+        (KERNEL, "static void writer", "static int writer", "dataflow at .*must return void"),
+    ],
+    "channels and bundles": [
+        (KERNEL, r"const (?=Spilled& spilled)", "", ""),
+        (KERNEL, WRITER, "spilled[0][0] = {};", "channel at .*spilled needs one producer"),
+        (KERNEL, r"(?=static void reader)", "static int shared[4];", ""),
+        (KERNEL, r"(?=bapipe::fetch_band)", "shared[0] = band;", "channel at .*shared is static"),
+        (KERNEL, WRITER, "shared[1] = band;", "channel at .*shared is written by reader and also"),
+        (KERNEL, WRITER, "buf_out[0] = buf_spill[0];", "bundle at .*read by reader and writer"),
+    ],
+    "pipelines": [
+        (
+            "engine/array.hpp",
+            TICK,
+            "for (int i = 0; i < now.step; ++i) {}",
+            "array.hpp.*constant bounds",
+        ),
+        (
+            "engine/movers.hpp",
+            r"i % Sizes::kBeats ==",
+            "i % burst.beats ==",
+            "movers.hpp.*% needs a divider",
+        ),
+        (
+            "engine/memory.hpp",
+            r"\[bank\] = word",
+            "[position] = word",
+            "picks a bank",
+        ),
+        ("engine/array.hpp", r"(?=Multipliers tile;)", "float sum = 0.0f;", ""),
+        ("engine/array.hpp", TICK, "sum += values[0];", "sum feeds its own float operator"),
+        (
+            "engine/engine.hpp",
+            r"met = run_array[^;]*;",
+            r"\g<0>\g<0>",
+            "one call site at engine/array",
+        ),
+        ("engine/links.hpp", r"(?=BAPIPE_BEAT)", "i /= beats;", "links.hpp.*/ needs a divider"),
+    ],
+    "language": [
+        ("engine/array.hpp", TICK, "new int;", "array.hpp.*heap"),
+        ("engine/transposer.hpp", r"void swap\(\)", r"virtual \g<0>", "swap is virtual"),
+        ("engine/lanes.hpp", r"(?=return both.bits)", "bits_of(value);", "bits_of is recursive"),
+        ("engine/tile.hpp", r"(?=Rotator<kLine>)", "step *= 0.5;", "tile.hpp.*double"),
+    ],
+    "the STL": [
+        ("engine/lanes.hpp", "<stdint.h>", "<vector>", "language at engine/lanes.hpp.*vector")
+    ],
+    "spelling and ports": [
+        ("engine/array.hpp", "HLS pipeline", "HLS pipline", "did you mean pipeline"),
+        (KERNEL, r"#pragma HLS interface mode=axis port=to_next", "", "to_next needs axis"),
+        (RECEIVER, "port=pitch bundle=control", "port=pitch bundle=other", "one s_axilite bundle"),
+        (
+            KERNEL,
+            r"(?=static bool non_finite)",
+            "static bapipe::Word<256> wide[16];\n#pragma HLS aggregate variable=wide\n",
+            "word width at .*8192 bits",
+        ),
+    ],
+    "a name out of scope": [
+        (KERNEL, "variable=tensors", "variable=tensor", "pragma at .*'tensor'")
+    ],
+    "an uncharged multiplier": [
+        ("engine/array.hpp", TICK, "operand[0] *= stored[0];", "DSP count: ")
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_planted_faults(kind, middle):
+    def plant(files):
+        texts = {name: content.decode() for name, content in files.items()}
+        for file, pattern, replacement, _ in FAULTS[kind]:
+            texts[file], count = re.subn(pattern, replacement, texts[file], count=1)
+            assert count, pattern
+        return {name: text.encode() for name, text in texts.items()}
+
+    found = "\n".join(checked(middle, 1, plant).violations)
+    assert [report for *_, report in FAULTS[kind] if not re.search(report, found)] == [], found

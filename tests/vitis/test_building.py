@@ -1,0 +1,221 @@
+"""`bapipe build`, over stand-ins for the tools that run the real scripts and leave real reports."""
+
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import bapipe_hls as bp
+from bapipe_hls._backends.boards.bitstreams import checked_overlay
+from bapipe_hls._codegen import golden
+from bapipe_hls._codegen.agent import agent_source
+from bapipe_host.manifest import parse_manifest
+
+pytestmark = pytest.mark.usefixtures("tools")
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("absent", ["vitis_hls", "vitis-run"])
+def test_synthesis_is_set_beside_the_estimates(absent, project, reports, tools, build):
+    (tools / absent).unlink()
+    folder, loop = project("2xzcu104", 2), reports / "TOP_Pipeline_csynth.rpt"
+    loop.write_text(loop.read_text().replace("|- l_S_m_0_r_l_m", "|- array_cycles"))
+    output = build(folder, "csynth").out
+    config = (folder / "stage_1/config.hpp").read_text()
+    depth = re.search(r"kArrayDepth = (\d+)", config)[1]
+    assert re.search(rf"stage_1 +array_cycles +1 +1 +22 +{depth}\b", output)
+    assert re.search(r"stage_1 +5.0 +2.231 +4,912", output)
+    assert re.search(r"stage_1 +synthesised +243 +42,717 +2 +0", output)
+    row = re.search(r"stage_1 +estimated +(.*)", output)[1].replace(",", "").split()
+    assert f"| {' | '.join(row)} |" in (folder / "README.md").read_text()
+    log = (folder / "logs/csynth/stage_1.log").read_text()
+    assert re.findall(r"^(\w+)_design", log, re.M) == ["csynth"]
+    assert "set_part xczu7ev-ffvc1156-2-e\ncreate_clock -period 5.000" in log
+
+
+@pytest.mark.parametrize(
+    ("number", "edits", "fault"),
+    [
+        (7, {}, "loop11_loop12_loop13_loop14 in bad asks for II=1 and has II=4"),
+        (11, {}, "loop5_loop6_loop7 in bad asks for II=1 and has II=4"),
+        (19, {"<PipelineII>1": "<PipelineII>3"}, "l_S_m_0_r_l_m in bad asks for II=1 and has II=3"),
+        (
+            11,
+            {"|- loop5_loop6_loop7": "|- rows_array_cycles", "4|          1|": "-|          -|"},
+            "rows_array_cycles in bad asks for II=1 and is not pipelined",
+        ),
+    ],
+)
+def test_a_missed_ii_fails_before_the_link(
+    number, edits, fault, project, reports, real_reports, build
+):
+    text = real_reports(number).read_text()
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    (reports / f"bad_csynth{real_reports(number).suffix}").write_text(text)
+    folder = project("kv260")
+    assert f"stage_0: loop {fault}." in build(folder, "hw", status=1).err
+    assert not (folder / "bitstreams").exists()
+    result = json.loads(build(folder, "hw", "--keep-going", "--json", status=1).out)
+    assert (result["ok"], len(result["faults"]), len(result["products"])) == (False, 1, 3)
+
+
+def test_an_earlier_runs_reports_are_not_believed(project, reports, build):
+    folder = project("kv260")
+    build(folder, "csynth")
+    (reports / "TOP_Pipeline_csynth.rpt").unlink()
+    assert "show no pipelined loop in stage_0" in build(folder, "csynth", status=1).err
+    (reports / "TOP_csynth.rpt").unlink()
+    assert "left no stage_0_csynth.rpt" in build(folder, "csynth", status=1).err
+
+
+def test_too_many_resources_are_noted(project, reports, real_reports, build):
+    shutil.copy(real_reports(5), reports / "TOP_csynth.rpt")
+    assert "143,955 LUT where 81,984 may be used" in build(project("kv260"), "csynth").out
+
+
+def test_c_simulation(project, build, monkeypatch):
+    folder = project("kv260")
+    assert re.search("stage_0 +passed", build(folder, "csim").out)
+    monkeypatch.setenv("FAKE_CSIM", "ERROR: [SIM 211-100] CSim failed with errors.")
+    output = build(folder, "csim", status=1)
+    assert re.search("stage_0 +FAILED", output.out)
+    assert "CSim failed with errors" in output.err
+
+
+def test_co_simulation(project, reports, build, monkeypatch):
+    folder = project("kv260")
+    stage = json.loads(build(folder, "cosim", "--json").out)["stages"][0]
+    actions = read_json(folder / "manifest.json")["stages"][0]["actions"]
+    testbench = (folder / "stage_0/testbench.cpp").read_text()
+    calls = [map(int, call) for call in re.findall(r'\{"[\w, ]+", (\d+), (\d+),', testbench)]
+    modelled = sum(x["modelled_cycles"] for first, n in calls for x in actions[first : first + n])
+    assert (stage["cosim_cycles"], stage["modelled_cycles"]) == (4321, modelled)
+    monkeypatch.setenv("FAKE_COSIM", "Fail")
+    assert "did not report that the testbench passed" in build(folder, "cosim", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("board", "clock"),
+    [("pynq-z2", "PCW_FPGA0_PERIPHERAL_FREQMHZ 100"), ("kv260", "PL0_REF_CTRL__FREQMHZ 200")],
+)
+def test_an_overlay_for_each_board(board, clock, project, reports, build):
+    folder = project(f"2x{board}", 2)
+    build(folder, "hw", "--board", "1")
+    files = {path.name: path.read_bytes() for path in (folder / "bitstreams").iterdir()}
+    assert json.loads(files.pop("board_1.json")) == {
+        "format": "bapipe-bitstream",
+        "version": 1,
+        "digests": {"stage_1": read_json(folder / "manifest.json")["stages"][1]["digest"]},
+        "sha256": hashlib.sha256(b"bits of board_1").hexdigest(),
+    }
+    assert files == {"board_1.bit": b"bits of board_1", "board_1.hwh": b"handoff of board_1"}
+    log = (folder / "logs/hw/board_1.log").read_text()
+    assert "-vlnv xilinx.com:hls:stage_1:1.0 stage_1\n" in log
+    assert clock in log
+    stage = parse_manifest((folder / "manifest.json").read_bytes()).stages[1]
+    assert checked_overlay(folder, stage).bitstream == b"bits of board_1"
+    assert (folder / "agent.py").read_bytes() == agent_source()
+
+
+def test_board_files_and_timing(project, reports, build, monkeypatch):
+    folder = project("kv260")
+    monkeypatch.setenv("FAKE_BOARDS", "xilinx.com:kv260_som:part0:1.4")
+    build(folder, "hw")
+    assert (
+        "board_part xilinx.com:kv260_som:part0:1.4" in (folder / "logs/hw/board_0.log").read_text()
+    )
+    monkeypatch.setenv("FAKE_WNS", "-0.25")
+    assert "Timing is not met: WNS is -0.25 ns" in build(folder, "hw", status=1).err
+    monkeypatch.setenv("FAKE_BOARDS", "xilinx.com:zcu104:part0:1.1")
+    assert "no board files for xilinx.com:kv260_som" in build(folder, "hw", status=1).err
+    assert (folder / "bitstreams/board_0.bit").read_text() == "bits of board_0"
+
+
+def test_a_project_that_is_generated_again_during_its_build_gets_no_bitstream(
+    project, generated, reports, tools, build
+):
+    folder, other = project("kv260"), generated("kv260", 1, optimizer="sgd")
+    start, run = (tools / "vivado").read_text().splitlines()
+    (tools / "vivado").write_text(f"{start}\n/bin/cp {other}/board_0/digests.json .\n{run}\n")
+    assert "generated from another plan during the build" in build(folder, "hw", status=1).err
+    assert not (folder / "bitstreams").exists()
+
+
+def test_a_board_without_a_platform_gets_ip(project, reports, build):
+    folder = project("vcu118")
+    result = json.loads(build(folder, "hw", "--json").out)
+    assert result["products"] == [str(folder / "stage_0/stage_0.zip")]
+    assert not (folder / "agent.py").exists()
+    assert "hw_emu needs a Vitis platform" in build(folder, "hw_emu", status=2).err
+
+
+def test_bitstreams_that_no_backend_drives_are_not_built(project, tools, build):
+    folder = project("kv260+u50", 3)
+    for options in ((), ("--board", 0)):
+        assert "No backend could drive" in build(folder, "hw", *options, status=2).err
+    assert not (folder / "logs").exists()
+    assert "stage_2" in build(folder, "csynth", "--dry-run").out
+
+
+def test_without_the_tools_it_shows_commands_that_work(project, reports, tools, build, monkeypatch):
+    folder = project("kv260")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        advice, *commands = build(folder, "hw", status=2).err.splitlines()
+        assert build(folder, "hw", "--dry-run").out.splitlines() == [x.strip() for x in commands]
+    assert "Not on PATH: vitis-run (or vitis_hls), vivado. Install AMD Vitis" in advice
+    assert not (folder / "logs").exists()
+    subprocess.run(["/bin/sh", "-ec", "\n".join(commands)], cwd=folder, check=True)
+    assert (folder / "board_0/board_0.hwh").is_file()
+
+
+def test_a_tool_that_fails_or_cannot_start(project, tools, build):
+    folder = project("kv260")
+    (tools / "vitis_hls").write_text("#!/bin/sh\nprintf 'no licence \\033[2J\\377'; exit 3\n")
+    error = build(folder, "csynth", status=1).err
+    assert "vitis_hls ended with status 3" in error
+    assert "no licence \\x1b[2J" in error
+    (tools / "vitis_hls").write_text("#!/no/such/shell\n")
+    assert "Cannot run" in build(folder, "csynth", status=1).err
+
+
+def test_bad_requests(project, build, tmp_path):
+    folder = project("kv260")
+    assert "Did you mean hw_emu?" in build(folder, "sw_emu", status=2).err
+    assert "has no board 3" in build(folder, "hw", "--board", "3", status=2).err
+    assert "bapipe generate PLAN" in build(tmp_path / "none", "hw", status=2).err
+    (folder / "bitstreams").write_text("mine")
+    assert "is not a folder that you can write to" in build(folder, "hw", status=2).err
+    record = (folder / "build.json").read_text()
+    for old, new, message in (
+        ('"version": 1', '"version": 2', "format version 2"),
+        ('"stage_0"', '"../stage_0"', "boards.0.stages.0.kernel"),
+        ('"boards"', "boards", "It is not a build"),
+    ):
+        (folder / "build.json").write_text(record.replace(old, new))
+        assert message in build(folder, "csim", status=2).err
+
+
+def test_edited_sources_are_built_with_a_warning(project, build):
+    folder = project("kv260")
+    with (folder / "engine/array.hpp").open("a") as source:
+        source.write("// mine\n")
+    assert "generated: 'engine/array.hpp'." in build(folder, "csim").err
+
+
+def test_a_stage_without_golden_vectors_is_not_said_to_pass(mlp_file, tmp_path, build, monkeypatch):
+    real = golden.golden_calls
+    monkeypatch.setattr(golden, "golden_calls", lambda *given: [[], real(*given)[1]])
+    plan = bp.plan(bp.load(mlp_file), "2xkv260", batch=8, stages=2, micro_batches=2)
+    folder = bp.generate(plan, tmp_path / "hw")
+    result = json.loads(build(folder, "csim", "--json").out)
+    assert [stage["kernel"] for stage in result["stages"]] == ["stage_1"]
+    assert result["notes"][0].startswith("Skipped: stage_0 is too large for golden vectors")
+    assert "would skip every stage" in build(folder, "cosim", "--board", "0", status=2).err

@@ -1,0 +1,112 @@
+"""Which units, banks, streams and cables each board gets, for chains of any shape."""
+
+import re
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from bapipe_hls._cluster.catalogue import device_from, known_boards
+from bapipe_hls._codegen.scripts import board_scripts
+from bapipe_hls._codegen.wiring import wire
+from bapipe_hls._errors import InputError
+from bapipe_host.manifest import Receiver
+
+BOARDS = known_boards()
+
+
+def chain(board, sites, cabled=True, micro_batches=4):
+    """The wirings, and the lines of their files. `sites` has each stage's board and region."""
+    stages = [
+        SimpleNamespace(kernel=f"stage_{i}", digest="", board=at, region=region, receivers=[])
+        for i, (at, region) in enumerate(sites)
+    ]
+    for i, (near, far) in enumerate(pairwise(stages)):
+        if cabled or near.board == far.board:
+            near.receivers.append(Receiver(f"stage_{i}_gradients", i + 1, 0, 0, {}))
+            far.receivers.append(Receiver(f"stage_{i + 1}_activations", i, 0, 0, {}))
+    manifest = SimpleNamespace(stages=stages, micro_batches=micro_batches)
+    wirings = wire(manifest, [board] * len(sites))
+    files = {k: x for wiring in wirings for k, x in board_scripts(wiring, [], manifest).items()}
+    return wirings, {name: content.decode().splitlines() for name, content in files.items()}
+
+
+def values(lines, key):
+    return {line.partition("=")[2] for line in lines if line.startswith(f"{key}=")}
+
+
+def test_stages_on_one_board():
+    _, files = chain(BOARDS["u200"], [(0, 0), (0, 1), (0, 2), (1, 0)], False, micro_batches=33)
+    assert sorted(files) == [f"board_{n}/{x}" for n in "01" for x in ("digests.json", "link.cfg")]
+    lines = files["board_0/link.cfg"]
+    assert lines.index("kernel_frequency=0:300") < lines.index("[connectivity]")
+    assert values(lines, "nk") >= {
+        "stage_1:1:stage_1",
+        "stage_1_receiver:2:stage_1_activations,stage_1_gradients",
+        "stage_2_receiver:1:stage_2_activations",
+    }
+    assert {x for x in values(lines, "slr") if x.endswith("2")} == {
+        "stage_2:SLR2",
+        "stage_2_activations:SLR2",
+        "stage_1_activations:SLR2",  # the shell takes much of SLR1
+        "stage_1_gradients:SLR2",
+    }
+    assert {x for x in values(lines, "sp") if x.endswith("DDR[3]")} == {
+        *(f"stage_2.buf_{x}:DDR[3]" for x in ("in", "out", "fetch", "spill")),
+        "stage_2_activations.buf_spill:DDR[3]",
+    }
+    assert {x for x in values(lines, "stream_connect") if "stage_2" in x} == {
+        "stage_1.to_next:stage_2_activations.link:32",
+        "stage_2.to_previous:stage_1_gradients.link:32",
+        "stage_2_activations.arrived:stage_2.activations_arrived:64",
+    }
+    assert not values(files["board_1/link.cfg"], "stream_connect")
+
+
+def test_a_middle_board_has_a_core_for_each_neighbour():
+    wirings, files = chain(BOARDS["u280"], [(0, 0), (1, 0), (1, 2), (2, 0)])
+    assert [wiring.cables for wiring in wirings] == [{1: 1}, {0: 0, 2: 1}, {1: 0}]
+    assert {x for x in values(files["board_1/link.cfg"], "stream_connect") if "aurora" in x} == {
+        "aurora_flow_0.rx_axis:stage_1_activations.link:32",
+        "stage_1.to_previous:aurora_flow_0.tx_axis:32",
+        "stage_2.to_next:aurora_flow_1.tx_axis:32",
+        "aurora_flow_1.rx_axis:stage_2_gradients.link:32",
+    }
+    assert files["board_0/qsfp.cfg"][-4:] == [
+        "slr=aurora_flow_1:SLR2",
+        "connect=io_clk_qsfp1_refclkb_00:aurora_flow_1/gt_refclk_1",
+        "connect=aurora_flow_1/gt_port:io_gt_qsfp1_00",
+        "connect=aurora_flow_1/init_clk:ii_level0_wire/ulp_m_aclk_freerun_ref_00",
+    ]
+
+
+def test_boards_with_too_few_ports_say_so():
+    wirings, files = chain(BOARDS["u50"], [(0, 0), (1, 0), (2, 0)])
+    assert [wiring.ports for wiring in wirings[::2]] == [[0], [0]]
+    assert [wiring.obstacle for wiring in wirings] == [
+        None,
+        "its Aurora links need 2 QSFP port(s), and it has only 1",
+        None,
+    ]
+    assert "board_1/link.cfg" not in files
+    assert "no [qsfp]" in chain(BOARDS["zcu104"], [(0, 0), (1, 0)])[0][0].obstacle
+
+
+def test_what_each_known_board_gives():
+    products = {name: chain(board, [(0, 0)])[0][0].product for name, board in BOARDS.items()}
+    assert products == {
+        **dict.fromkeys(("u50", "u55c", "u200", "u250", "u280"), "xclbin"),
+        **dict.fromkeys(("zcu102", "zcu104", "kv260", "ultra96", "pynq-z2"), "overlay"),
+        **dict.fromkeys(("vcu118", "vcu129"), "ip"),
+    }
+    for board in (board for board in BOARDS.values() if board.platform):
+        assert len(set(board.banks.names)) == len(board.budgets) > board.qsfp.region
+
+
+def test_a_board_file_needs_no_banks_and_cannot_smuggle_options():
+    older = BOARDS["u250"].model_dump(exclude={"banks", "qsfp"}) | {"title": "a\nsp=b"}
+    lines = chain(device_from(older), [(0, 3)])[1]["board_0/link.cfg"]
+    assert [x for x in lines if re.match("s(p|lr)=", x)] == ["slr=stage_0:SLR3"]
+    for table in ({"banks": {"names": ["DDR[0]\n[vivado]"]}}, {"qsfp": {"ports": ["only_one"]}}):
+        with pytest.raises(InputError, match=next(iter(table))):
+            device_from({"base": "u250", **table})
