@@ -11,9 +11,9 @@ import numpy as np
 from bapipe_hls._codegen.trial import trial_for
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import ReferenceDevice, reference_devices
-from bapipe_hls._fpga.messages import Message
+from bapipe_hls._fpga.passes.messages import Message
+from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program
-from bapipe_hls._fpga.state import State
 from bapipe_hls._ir.optimizers import step_scalars
 from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.design import Design

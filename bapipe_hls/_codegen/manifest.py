@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from bapipe_hls._codegen.sources import KernelSources, digest_of
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.messages import Message
+from bapipe_hls._fpga.network import Pass
+from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._graph.graph import Port
-from bapipe_hls._ir.network import Pass
 from bapipe_hls._ir.views import Buffer, View
 from bapipe_hls._planner.design import Design
 from bapipe_host import manifest as host
@@ -59,7 +59,7 @@ def _ports(design: Design) -> host.Ports:
             name: replace(
                 _placement(view, received.offsets),
                 windows=[x.stride, x.dilation, x.pad_before],
-                bf16=view.buffer in network.tier.halved,
+                bf16=view.buffer in network.tier.bf16,
             )
             if (x := way.windows.get(name))
             else as_data(view, ports[name], received)

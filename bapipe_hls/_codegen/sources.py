@@ -7,8 +7,8 @@ from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.rendering import Files, library_files, render
 from bapipe_hls._codegen.tables import Tables
 from bapipe_hls._fpga import shape as depths
-from bapipe_hls._fpga.routines import PASSES
-from bapipe_hls._ir.reductions import REUSE_DISTANCE
+from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
+from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.ports import receiver_lanes
 from bapipe_hls._schedules.actions import COMPUTE

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bapipe_hls._executor.executor import QueueLink
-from bapipe_hls._fpga.messages import Message
+from bapipe_hls._fpga.passes.messages import Message
+from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._fpga.program import Program
-from bapipe_hls._fpga.routines import PASSES
 from bapipe_hls._ir.interpreter import numbers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
 from bapipe_hls._ir.views import Buffer
@@ -62,7 +62,7 @@ class ReferenceDevice:
             self._observations.get(micro_batch, {}),
             seed,
             micro_batch * network.samples,
-            network.tier.halved,
+            network.tier.bf16,
         )
         self.streamed_in = self.streamed_out = _NOTHING
         if side := _SIDES.get(mail.awaits):
@@ -84,12 +84,10 @@ class ReferenceDevice:
         tier = self._layout.network.tier
         for buffer in message.stand_ins:
             own = floats[message.offsets[buffer] :][: tier.floats(buffer)]
-            interpreter.buffer(buffer)[:] = (
-                numbers.from_halves(own) if buffer in tier.halved else own
-            )
+            interpreter.buffer(buffer)[:] = numbers.from_halves(own) if buffer in tier.bf16 else own
 
     def _packed(self, message: Message, interpreter: Interpreter) -> Array:
-        halved, parts = self._layout.network.tier.halved, [_NOTHING]
+        halved, parts = self._layout.network.tier.bf16, [_NOTHING]
         with np.errstate(over="ignore"):
             for buffer in message.stand_ins:
                 values = interpreter.buffer(buffer).astype(np.float32)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bapipe_hls._fpga.routines import PASSES
+from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.network import buffers_of
 from bapipe_hls._fpga.tasks import Burst
-from bapipe_hls._ir.network import buffers_of
 from bapipe_hls._ir.views import Buffer, Home, round_up
 
 
@@ -20,7 +20,7 @@ class ChipMap:
         self._ends = Counter({False: state.chip_size})  # of the state memory, and of packed weights
         near = [b for b in state.members if b in state.on_chip and pager.is_packed(b)]
         self._place([*near, *pager.resident.values()], self._ends)
-        self.bands: dict[Buffer, tuple[int, bool]] = {}  # its first float, and whether it is halved
+        self.bands: dict[Buffer, tuple[int, bool]] = {}  # its first float, and whether it is bf16
         ends, fetched, spilled = self._ends.copy(), 0, 0
         for phase in layout.phases():
             fetched = max(fetched, self._place_bands(phase.fetches))
@@ -48,17 +48,17 @@ class ChipMap:
         end = 0
         for band, near in bursts:
             if near not in self.bands:
-                halved = self._layout.is_halved(band.buffer)
-                self.bands[near] = end, halved
-                end += round_up(near.size >> halved, self._layout.network.lanes)
+                bf16 = self._layout.is_bf16(band.buffer)
+                self.bands[near] = end, bf16
+                end += round_up(near.size >> bf16, self._layout.network.lanes)
         return end
 
     def locate(self, routine: str, buffer: Buffer, packed: bool = False) -> tuple[str, int]:
         """The engine's name for its space, and its address there."""
         chip = self._layout.chip
         if buffer in self.bands:
-            start, halved = self.bands[buffer]
-            return "kHalvedBand" if halved else "kBand", start << halved
+            start, bf16 = self.bands[buffer]
+            return "kHalvedBand" if bf16 else "kBand", start << bf16
         if buffer.home in (Home.ACTIVATION, Home.PASSING):
             return "kStash" if buffer in chip.stash else "kTensors", chip.address(routine, buffer)
         return "kWeights" if packed else "kState", self._addresses[buffer, packed]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bapipe_hls._fpga.instructions import Unit
 from bapipe_hls._fpga.shape import SQUASHING_DEPTH, VECTOR_DEPTH
-from bapipe_hls._ir.ir import NARROW_OPS, Op, Primitive
+from bapipe_hls._ir.primitive import NARROW_OPS, Op, Primitive
 
 
 class Extras(NamedTuple):

@@ -78,7 +78,7 @@ class Instruction:
     skipped: int = 0
     resumes: int = 0  # a bit for each round
     rectifies: bool = False
-    shortens: bool = False
+    stores_bf16: bool = False
     flag_use: str = ""
     echo: Buffer | None = None
     advances: Mapping[tuple[int, Track], int] = field(default_factory=dict)  # by round and track
@@ -104,7 +104,7 @@ def entries(instruction: Instruction, locate: Locate) -> Iterator[tuple[str, int
         "kSkipped": i.skipped,
         "kResumes": i.resumes,
         "kRectifies": int(i.rectifies),
-        "kShortens": int(i.shortens),
+        "kShortens": int(i.stores_bf16),
         "kFlagUse": i.flag_use,
     }
     yield from ((name, value) for name, value in settings.items() if value)

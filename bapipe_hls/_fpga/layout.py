@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from bapipe_hls._fpga.arena import Arena
-from bapipe_hls._fpga.chunks import moved, run_of
-from bapipe_hls._fpga.messages import Mail, Streams, mail_of
-from bapipe_hls._fpga.routines import PASSES, Passes, Routine, stage_routines
-from bapipe_hls._fpga.staging import Piece, Stager
+from bapipe_hls._fpga.network import Network, buffers_of
+from bapipe_hls._fpga.passes.addresses import Arena
+from bapipe_hls._fpga.passes.chunks import moved, run_of
+from bapipe_hls._fpga.passes.messages import Mail, Streams, mail_of
+from bapipe_hls._fpga.passes.routines import PASSES, Passes, Routine, stage_routines
+from bapipe_hls._fpga.passes.staging import Piece, Stager
 from bapipe_hls._fpga.tasks import Block, Phase, Task
-from bapipe_hls._ir.network import Network, buffers_of
 from bapipe_hls._ir.views import Buffer, Home
 
 _NO_STREAMS = Streams()
@@ -177,14 +177,14 @@ class Layout:
             return "kDramStash", self.dram.stash[buffer]
         return "kDram", self._margin + self.state.dram_size + self.dram.address(routine, buffer)
 
-    def is_halved(self, buffer: Buffer) -> bool:
-        return buffer in self.network.tier.halved or buffer in self._halved_stand_ins
+    def is_bf16(self, buffer: Buffer) -> bool:
+        return buffer in self.network.tier.bf16 or buffer in self._bf16_stand_ins
 
     @cached_property
-    def _halved_stand_ins(self) -> set[Buffer]:
+    def _bf16_stand_ins(self) -> set[Buffer]:
         return {
             b
             for mail in self.mail.values()
             for x in (mail.inbox, mail.out, mail.from_host)
-            for b in x.halved
+            for b in x.bf16
         }

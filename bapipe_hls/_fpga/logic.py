@@ -11,7 +11,7 @@ from bapipe_hls._fpga.instructions import LEVELS, Unit
 from bapipe_hls._fpga.memories import bram18_blocks, geometry
 from bapipe_hls._fpga.parts import Cost
 from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape
-from bapipe_hls._ir.ir import Op
+from bapipe_hls._ir.primitive import Op
 from bapipe_hls._ir.views import ceil_div, round_up
 from bapipe_hls._resources import Resources
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.instructions import LEVELS, Loop, Nest, Track, points
-from bapipe_hls._ir.ir import Index, Primitive
+from bapipe_hls._ir.primitive import Index, Primitive
 from bapipe_hls._ir.views import ceil_div, divisors
 
 # A block RAM is 512 words deep at its widest, so this many partial results cost no more than one.

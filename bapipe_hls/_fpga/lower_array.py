@@ -6,10 +6,10 @@ from dataclasses import replace
 from bapipe_hls._fpga.array_timing import busy_tile_cycles, tile_count
 from bapipe_hls._fpga.instructions import Instruction, Track, Unit, points
 from bapipe_hls._fpga.loops import Tracks, check_depth, merged, split_rows
+from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._ir.ir import Primitive, along
+from bapipe_hls._ir.primitive import Primitive, along
 from bapipe_hls._ir.products import Orientation, roles_of
-from bapipe_hls._ir.reductions import REUSE_DISTANCE
 
 
 def lower_product(product: Primitive, shape: EngineShape) -> Instruction:

@@ -2,7 +2,7 @@
 
 from bapipe_hls._fpga.instructions import Instruction, Track, Unit
 from bapipe_hls._fpga.loops import Tracks, check_depth
-from bapipe_hls._ir.ir import Primitive, along
+from bapipe_hls._ir.primitive import Primitive, along
 
 
 def lower_lookup(lookup: Primitive, lanes: int) -> Instruction:

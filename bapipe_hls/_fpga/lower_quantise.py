@@ -4,7 +4,7 @@ from bapipe_hls._fpga.array_timing import PACK
 from bapipe_hls._fpga.instructions import Instruction, Loop, Track, Unit
 from bapipe_hls._fpga.loops import Tracks
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._ir.ir import Primitive, along
+from bapipe_hls._ir.primitive import Primitive, along
 
 _ROW, _COLUMN = 2, 3
 

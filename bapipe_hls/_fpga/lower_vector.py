@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from bapipe_hls._fpga.instructions import LEVELS, Instruction, Loop, Read, Track, Unit
 from bapipe_hls._fpga.loops import Tracks, check_depth, split_rows
+from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.timing import busy_block_cycles, vector_iterations
-from bapipe_hls._ir.ir import Access, Primitive, along
-from bapipe_hls._ir.reductions import REUSE_DISTANCE
+from bapipe_hls._ir.primitive import Access, Primitive, along
 from bapipe_hls._ir.views import Home
 
 

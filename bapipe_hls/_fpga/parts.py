@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bapipe_hls._ir.ir import Op
+from bapipe_hls._ir.primitive import Op
 
 
 class Cost(NamedTuple):

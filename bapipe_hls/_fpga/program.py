@@ -15,11 +15,11 @@ from bapipe_hls._fpga.lower_lookup import lower_lookup
 from bapipe_hls._fpga.lower_quantise import lower_quantise
 from bapipe_hls._fpga.lower_vector import lower_vector
 from bapipe_hls._fpga.memories import Tables
-from bapipe_hls._fpga.routines import EACH_STEP, PASSES
+from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
 from bapipe_hls._fpga.timing import Mover, Paces, burst_cycles, instruction_cycles, phase_cycles
-from bapipe_hls._ir.ir import Op
+from bapipe_hls._ir.primitive import Op
 
 _FULL_PACES = Paces()
 
@@ -37,7 +37,7 @@ def lower(task: Task, shape: EngineShape) -> Instruction:
     return replace(
         instruction,
         rectifies=task.rectifies,
-        shortens=task.shortens,
+        stores_bf16=task.stores_bf16,
         flag_use=task.flag_use,
         echo=task.echo,
     )
@@ -85,7 +85,7 @@ class Program:
 
     def beats(self, burst: Burst, values: int) -> int:
         """For that many values of the burst's tensor."""
-        return (values >> self.layout.is_halved(burst.band.buffer)) // self.shape.beat_lanes
+        return (values >> self.layout.is_bf16(burst.band.buffer)) // self.shape.beat_lanes
 
     def _mover(self, routine: str, bursts: Sequence[Burst]) -> Mover[int]:
         links = {"kNextStage": self.paces.to_next, "kPreviousStage": self.paces.to_previous}

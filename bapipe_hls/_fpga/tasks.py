@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bapipe_hls._ir.ir import Access, Primitive, along
+from bapipe_hls._ir.primitive import Access, Primitive, along
 from bapipe_hls._ir.views import Buffer, Home, View, round_up
 
 _MOST_SLACK = 4  # a written band may be widened this many times, to meet its neighbours
@@ -80,7 +80,7 @@ class Task:
     primitive: Primitive
     rectifies: bool = False
     flag_use: str = ""  # by the engine's name
-    shortens: bool = False
+    stores_bf16: bool = False
     echo: Buffer | None = None  # a band that gets its results too
     written: Band | None = None  # what its output stands for
 

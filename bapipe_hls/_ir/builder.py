@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from bapipe_hls._graph import graph
 from bapipe_hls._graph.operations import WindowAxis
 from bapipe_hls._graph.weights import Shape, Weight
-from bapipe_hls._ir.ir import (
+from bapipe_hls._ir.primitive import (
     Access,
     Draw,
     Index,

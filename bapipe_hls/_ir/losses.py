@@ -13,8 +13,8 @@ from bapipe_hls._graph.probabilities import gives_probabilities
 from bapipe_hls._graph.scores import Scores
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.builder import Builder, lane_of
-from bapipe_hls._ir.ir import Op
-from bapipe_hls._ir.norms import log_probabilities
+from bapipe_hls._ir.primitive import Op
+from bapipe_hls._ir.rules.norms import log_probabilities
 from bapipe_hls._ir.views import View
 
 

@@ -7,7 +7,7 @@ scalars, so a new learning rate never needs a new bitstream.
 import math
 from collections.abc import Iterator, Sequence
 
-from bapipe_hls._ir.ir import Access, Index, Op, Operand, Primitive, access
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, access
 from bapipe_hls._ir.views import Buffer, flat_view
 
 MOMENTS = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}

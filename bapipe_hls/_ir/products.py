@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from bapipe_hls._ir.ir import Access, Primitive
+from bapipe_hls._ir.primitive import Access, Primitive
 
 
 class Orientation(Enum):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
-from bapipe_hls._ir.ir import Primitive
+from bapipe_hls._ir.primitive import Primitive
 from bapipe_hls._ir.views import Buffer, Home
 
 _SMALL_SHARE = 8  # of a band; what is smaller stays on chip
@@ -18,12 +18,12 @@ _PASSING_ON = (ops.AveragePool, ops.BatchNorm, ops.Concat, ops.MaxPool)
 class Tier:
     band_values: int | None = None  # what a turn may fetch; with None, all stays on chip
     holds_state: bool = False  # large parameters' masters, gradients and optimizer state
-    tolerant: Container[str] = ()  # the layers whose results may be rounded to bf16
+    bf16_layers: Container[str] = ()  # the layers whose results may be rounded to bf16
     # Where a band is less than a sample, sums leave their loop over the samples to the bands. With
     # BatchNorm's large micro-batches they would split it, and then run slowly or have no bands.
     bands_by_sample: bool = False
     pinned: set[Buffer] = field(default_factory=set)  # on chip, such as sums that span bands
-    halved: set[Buffer] = field(default_factory=set)
+    bf16: set[Buffer] = field(default_factory=set)
 
     def is_large(self, values: int) -> bool:
         return self.band_values is not None and values > self.band_values // _SMALL_SHARE
@@ -38,7 +38,7 @@ class Tier:
 
     def floats(self, buffer: Buffer) -> int:
         """Its size in DRAM and in a message."""
-        return buffer.size // 2 if buffer in self.halved else buffer.size
+        return buffer.size // 2 if buffer in self.bf16 else buffer.size
 
     def halve(
         self,
@@ -54,12 +54,12 @@ class Tier:
                 for p in primitives:
                     ranks = p.by_max and math.prod(p.extents[i] for i in p.reduced) > _EXACT_UP_TO
                     in_place = p.adds_to_out or any(x.buffer is p.out.buffer for x in p.inputs)
-                    suits = layer.name in self.tolerant and not ranks and not in_place
+                    suits = layer.name in self.bf16_layers and not ranks and not in_place
                     (found if suits else spoiled).add(p.out.buffer)
-        self.halved.update(b for b in found - spoiled if self.holds(b) and b not in exact)
+        self.bf16.update(b for b in found - spoiled if self.holds(b) and b not in exact)
 
 
-def tolerant_layers(graph: Graph) -> set[str]:
+def bf16_layers_of(graph: Graph) -> set[str]:
     """Convolutions, and the layers that only scale, add, pool or rectify their results."""
     maps: set[str] = set()
     layers = set()

@@ -11,20 +11,20 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from bapipe_hls._fpga.chunks import band_room
 from bapipe_hls._fpga.extras import extras_for
 from bapipe_hls._fpga.loops import PARTIAL_ROWS
 from bapipe_hls._fpga.memories import Counts, Tables, table_blocks
+from bapipe_hls._fpga.network import Network, buffers_of
+from bapipe_hls._fpga.passes.chunks import band_room
+from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.passes.staging import Stager
+from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program, lower
-from bapipe_hls._fpga.routines import Passes
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._fpga.staging import Stager
-from bapipe_hls._fpga.state import State
 from bapipe_hls._fpga.tasks import Block, Task
 from bapipe_hls._fpga.timing import FULL_PACE, burst_cycles, instruction_cycles
 from bapipe_hls._ir import optimizers
-from bapipe_hls._ir.ir import Primitive, copy
-from bapipe_hls._ir.network import Network, buffers_of
+from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.dram_costs import DramCosts
 from bapipe_hls._planner.pass_costs import PassCosts, band_floats

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Site
-from bapipe_hls._ir.bands import BandError
+from bapipe_hls._fpga.passes.bands import BandError
 from bapipe_hls._planner.arrangement import Arrangement, Splits
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.gpu.footprint import running

@@ -13,11 +13,11 @@ from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._fpga.extras import Extras
 from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.memories import capacity_bytes
+from bapipe_hls._fpga.network import Network, build_network
+from bapipe_hls._fpga.passes.bands import BandError
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
-from bapipe_hls._ir.bands import BandError
-from bapipe_hls._ir.network import Network, build_network
 from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._ir.views import ceil_div, round_up
 from bapipe_hls._planner.allocation import buffer_bytes

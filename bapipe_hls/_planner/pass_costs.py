@@ -16,7 +16,7 @@ from bapipe_hls._fpga.program import lower
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.tasks import Block, Burst, Task
 from bapipe_hls._fpga.timing import Mover, burst_cycles, instruction_cycles, phase_cycles
-from bapipe_hls._ir.ir import Access, Op
+from bapipe_hls._ir.primitive import Access, Op
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.workload import Table
@@ -47,14 +47,14 @@ def _form(task: Task) -> object:
         p.adds_to_out,
         p.rounds,
         task.rectifies,
-        task.shortens,
+        task.stores_bf16,
         task.echo is None,
     )
     return flags, p.extents, tuple(map(form_of, (p.out, *p.operands)))
 
 
 def band_floats(bursts: Sequence[Burst], tier: Tier) -> int:
-    return sum(x.band.size >> (x.band.buffer in tier.halved) for x in bursts)
+    return sum(x.band.size >> (x.band.buffer in tier.bf16) for x in bursts)
 
 
 class PassCosts:

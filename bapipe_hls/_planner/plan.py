@@ -7,9 +7,9 @@ from warnings import warn
 
 from bapipe_hls._errors import InputError, PlanWarning
 from bapipe_hls._files import PathLike, check_output
+from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._ir.network import trains_batchnorm
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.gpu.measured import Run

@@ -13,11 +13,11 @@ from bapipe_hls._cluster.cluster_spec import chain_of, checked_links
 from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
+from bapipe_hls._fpga.network import build_network, widest_beat
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.model import Model, load
 from bapipe_hls._frontend.writing import write_model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._ir.network import build_network, widest_beat
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.fpga import FpgaSubject

@@ -11,9 +11,9 @@ from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import PathLike
+from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._ir.network import trains_batchnorm
 from bapipe_hls._ir.views import ceil_div, divisors
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.explorer import explore

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
-from bapipe_hls._ir.bands import BandError
+from bapipe_hls._fpga.passes.bands import BandError
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.explorer import holds_weights, splits_for_memory

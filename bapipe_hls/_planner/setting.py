@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Site
-from bapipe_hls._fpga.messages import Streams
+from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._planner.arrangement import Stage, Work, lists_for, wired
 from bapipe_hls._planner.gpu.footprint import running
 from bapipe_hls._planner.partition import partition

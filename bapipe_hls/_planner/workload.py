@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._cluster.cluster import Cluster, Site
-from bapipe_hls._fpga.messages import Streams
+from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
 from bapipe_hls._schedules.schedule import Recomputes
 

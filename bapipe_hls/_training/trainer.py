@@ -12,6 +12,7 @@ from bapipe_hls._errors import InputError, RunError, about
 from bapipe_hls._executor.backend import Backend, Options, Tensors
 from bapipe_hls._executor.batch import dropout_seed
 from bapipe_hls._files import PathLike, check_output, write_atomically
+from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.outline import outline_of
 from bapipe_hls._frontend.saving import state_of, trained_proto, with_counters
 from bapipe_hls._frontend.writing import write_model
@@ -19,7 +20,6 @@ from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
-from bapipe_hls._ir.network import trains_batchnorm
 from bapipe_hls._ir.optimizers import DEFAULT_WEIGHT_DECAY
 from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan, checked_plan

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from bapipe_hls._backends.emulator.devices import CheckedDevice
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Band
 from bapipe_hls._ir.interpreter.interpreter import COMPARISONS
 from bapipe_hls._ir.interpreter.numbers import from_halves
-from bapipe_hls._ir.ir import Access, Op
-from bapipe_hls._ir.network import Network
+from bapipe_hls._ir.primitive import Access, Op
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_host.manifest import KernelAction
 from bapipe_host.packing import Array
@@ -22,7 +22,7 @@ def deciding_buffers(network: Network) -> set[Buffer]:
     """The activations that are compared, quantised or rounded to bf16."""
     deciding = {*COMPARISONS, Op.PRODUCT} if network.recipe.block_float else set(COMPARISONS)
     layers = (*network.training.layers, *network.backward, *network.prediction.layers)
-    return network.tier.halved | {
+    return network.tier.bf16 | {
         operand.buffer
         for layer in layers
         for primitive in layer

@@ -17,7 +17,7 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.reference import Observations, reference_devices
 from bapipe_hls._fpga.kernel import Kernel
-from bapipe_hls._fpga.routines import EACH_STEP, PASSES
+from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.design import Design
 from bapipe_hls._recipe import check_count

@@ -14,7 +14,7 @@ from bapipe_hls._fpga.logic import breakdown, logic_of
 from bapipe_hls._fpga.memories import bank_depth, bram18_blocks, geometry, uram_blocks
 from bapipe_hls._fpga.parts import Cost
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._ir.ir import NARROW_OPS, Op
+from bapipe_hls._ir.primitive import NARROW_OPS, Op
 
 
 def report_rows(shared_onnx, name):

@@ -10,10 +10,10 @@ from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import reference_devices
+from bapipe_hls._fpga.network import build_network
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._graph import rewrites
-from bapipe_hls._ir.network import build_network
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan

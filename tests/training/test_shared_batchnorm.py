@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._ir.network import build_network
+from bapipe_hls._fpga.network import build_network
 from bapipe_hls._recipe import Recipe
 from bapipe_hls._verify.verify import verify
 from support import models

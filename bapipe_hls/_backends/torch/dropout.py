@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bapipe_hls._backends.torch.call import Call, Mode
 from bapipe_hls._graph import operations as ops
-from bapipe_hls._ir.elementwise import salt_of
+from bapipe_hls._ir.rules.elementwise import salt_of
 
 _DRAW_BITS = 23
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.readers.elementwise import PREDICATES
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph import rewrites
@@ -14,8 +15,7 @@ from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
 from bapipe_hls._graph.probabilities import gives_probabilities
 from bapipe_hls._graph.scores import Scores, scores_of
 from bapipe_hls._graph.weights import Role, Shape, Weight
-from bapipe_hls._ir.network import trains_batchnorm
-from bapipe_hls._ir.norms import check_statistics
+from bapipe_hls._ir.rules.norms import check_statistics
 from bapipe_hls._ir.store import Store
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._recipe import Recipe

@@ -15,8 +15,8 @@ from bapipe_hls._backends.torch.dropout import survivors
 from bapipe_hls._backends.torch.functions import larger, smaller
 from bapipe_hls._backends.torch.moves import rows_at
 from bapipe_hls._backends.torch.norms import first_maximum
-from bapipe_hls._ir.ir import Access, Index, Op, Operand, Primitive, turns, whole
-from bapipe_hls._ir.layers import decomposed_alone
+from bapipe_hls._ir.decompose import decomposed_alone
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns, whole
 from bapipe_hls._ir.views import Buffer
 
 Extents = tuple[int, ...]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from bapipe_hls._backends.torch.call import Call, Mode
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.operations import Window, WindowAxis
-from bapipe_hls._ir.windows import average_shares
+from bapipe_hls._ir.rules.windows import average_shares
 
 _COLOURS = 4
 _ByRank = dict[int, Callable[..., Tensor]]

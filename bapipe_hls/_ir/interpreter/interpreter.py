@@ -9,7 +9,7 @@ import numpy as np
 
 from bapipe_hls._graph.weights import HUGE
 from bapipe_hls._ir.interpreter import numbers, products
-from bapipe_hls._ir.ir import Access, Index, Op, Operand, Primitive, turns
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns
 from bapipe_hls._ir.products import roles_of
 from bapipe_hls._ir.views import Buffer
 from bapipe_host.packing import Array
@@ -73,7 +73,7 @@ class Interpreter:
                 self._map(band, resumes=any(places[loop] for loop in primitive.resumes))
 
     def _store(self, buffer: Buffer, where: Array, values: Array) -> None:
-        if buffer in self.halved:
+        if buffer in self.bf16:
             values = self._imposed(numbers.shortened(values), buffer, where, _BF16_STEP)
         self.buffer(buffer)[where] = values
 
@@ -181,7 +181,7 @@ class Interpreter:
                 )
             return self._weights[buffer].take(where, mode="clip")
         own = self.memory[buffer].take(where, mode="clip")
-        imposes = self.block_float and buffer not in self.halved
+        imposes = self.block_float and buffer not in self.bf16
         return self._imposed(own, buffer, where) if imposes else own
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bapipe_hls._ir.interpreter.numbers import padded
-from bapipe_hls._ir.ir import Primitive
+from bapipe_hls._ir.primitive import Primitive
 from bapipe_hls._ir.products import Orientation, Roles
 from bapipe_host.packing import Array
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bapipe_hls._fpga import parts
-from bapipe_hls._ir.ir import Op
+from bapipe_hls._ir.primitive import Op
 from bapipe_hls._verify.rules.dataflow import check_dataflow
 from bapipe_hls._verify.rules.elaboration import elaborate
 from bapipe_hls._verify.rules.language import check_language, check_recursion

@@ -14,7 +14,7 @@ from bapipe_hls._backends.torch.job import job_of
 from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
-from bapipe_hls._ir import formulas
+from bapipe_hls._ir.rules import elementwise
 from frontend import test_conformance as conformance
 from frontend import test_operators as operators
 from support import models, sequences
@@ -37,7 +37,7 @@ def no_lowerings(monkeypatch):
 
 def test_each_lowered_function_is_one_that_the_kernels_have():
     """A misspelt one would quietly run as primitives."""
-    assert functions.FUNCTIONS.keys() <= formulas._FORMULAS.keys()
+    assert functions.FUNCTIONS.keys() <= elementwise._FORMULAS.keys()
 
 
 def test_onnx_conformance_cases(tmp_path):

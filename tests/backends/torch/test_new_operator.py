@@ -17,7 +17,7 @@ from bapipe_hls import _ir
 from bapipe_hls._backends.torch import launch
 from bapipe_hls._frontend import readers
 from bapipe_hls._frontend.readers.registry import OPERATORS
-from bapipe_hls._ir.rules import RULES
+from bapipe_hls._ir.rules.registry import RULES
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import checked, forced_plan

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from bapipe_hls._graph.graph import Layer
 from bapipe_hls._graph.operations import Operation
 from bapipe_hls._ir.builder import Builder
-from bapipe_hls._ir.ir import Op
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Op
+from bapipe_hls._ir.rules.registry import decomposes
+from bapipe_hls._ir.rules.windows import CHANNELS, per_channel
 from bapipe_hls._ir.views import View
-from bapipe_hls._ir.windows import CHANNELS, per_channel
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from bapipe_hls._fpga.chunks import band_room, chunked, moved, run_of
-from bapipe_hls._fpga.state import State
+from bapipe_hls._fpga.network import Network
+from bapipe_hls._fpga.passes.chunks import band_room, chunked, moved, run_of
+from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.tasks import with_accesses
 from bapipe_hls._graph.weights import resized
-from bapipe_hls._ir.ir import Access, Bands, Index, Op, Primitive, whole
-from bapipe_hls._ir.network import Network
+from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive, whole
 from bapipe_hls._ir.views import Buffer, Home, View, ceil_div, round_up
 
 # A gradient of this many windows, whose weights are used this seldom in a micro-batch, takes half

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bapipe_hls._fpga.routines import Routine
+from bapipe_hls._fpga.passes.routines import Routine
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Buffer, Home
 
@@ -21,7 +21,7 @@ class Message:
         self.place, self.size = place, 0
         self.stand_ins = {buffer: Buffer(buffer.size, Home.MESSAGE) for buffer in buffers}
         self.offsets: dict[Buffer, int] = {}
-        self.halved = {self.stand_ins[buffer] for buffer in buffers if buffer in tier.halved}
+        self.bf16 = {self.stand_ins[buffer] for buffer in buffers if buffer in tier.bf16}
         for buffer, stand_in in self.stand_ins.items():
             self.offsets[buffer] = self.offsets[stand_in] = self.size
             self.size += tier.floats(buffer)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from bapipe_hls._fpga.tasks import Band, Task, band_of, joined, written_band
-from bapipe_hls._ir.ir import Op, Primitive
+from bapipe_hls._ir.primitive import Op, Primitive
 from bapipe_hls._ir.views import Buffer, Home
 
 IsFar = Callable[[Buffer], bool]

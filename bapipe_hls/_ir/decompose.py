@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from bapipe_hls._graph.graph import Graph, Layer, Port
 from bapipe_hls._graph.weights import Floats, Shape
+from bapipe_hls._ir.builder import Builder, lane_of
+from bapipe_hls._ir.primitive import Primitive
 
 # These enter the rules of the operations that the graph itself defines.
-from bapipe_hls._ir import (  # noqa: F401
+from bapipe_hls._ir.rules import (  # noqa: F401
     elementwise,
     matrices,
     moves,
@@ -17,9 +19,7 @@ from bapipe_hls._ir import (  # noqa: F401
     recurrent,
     windows,
 )
-from bapipe_hls._ir.builder import Builder, lane_of
-from bapipe_hls._ir.ir import Primitive
-from bapipe_hls._ir.rules import RULES
+from bapipe_hls._ir.rules.registry import RULES
 from bapipe_hls._ir.store import Store
 from bapipe_hls._ir.views import Buffer, Home, View
 

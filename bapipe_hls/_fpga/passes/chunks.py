@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.tasks import with_accesses
-from bapipe_hls._ir.ir import Access, Bands, Op, Primitive, whole
-from bapipe_hls._ir.network import Network
+from bapipe_hls._ir.primitive import Access, Bands, Op, Primitive, whole
 from bapipe_hls._ir.views import Buffer, View
 
 # Both halves of a ping-pong memory this deep, at two of its words to one of ours, fill a block RAM.

@@ -9,10 +9,10 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.weights import MASKED, Weight, resized
 from bapipe_hls._ir.builder import Builder
-from bapipe_hls._ir.ir import Op
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Op
+from bapipe_hls._ir.rules.registry import decomposes
+from bapipe_hls._ir.rules.windows import CHANNELS, per_channel
 from bapipe_hls._ir.views import View
-from bapipe_hls._ir.windows import CHANNELS, per_channel
 
 
 def _mean(build: Builder, x: View, axes: Sequence[int]) -> View:
@@ -103,7 +103,7 @@ def _squared_deviations(
     """A sum of plain squares needs no second trip to DRAM. Taking the mean's share from it cancels
     digits, but only about as many as x has lost if it is bf16."""
     tier = build.store.tier
-    if layer.name not in tier.tolerant or not tier.holds(x.buffer):
+    if layer.name not in tier.bf16_layers or not tier.holds(x.buffer):
         centred = build.detached(build.fma("centre", x, 1.0, negated_mean))
         return build.squares("variance", axes, centred)
     squares, total = build.squares("variance", axes, x), build.fma("variance", negated_mean, -count)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bapipe_hls._fpga.state import State
+from bapipe_hls._fpga.network import ByLayer, Network, buffers_of
+from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._ir import optimizers
-from bapipe_hls._ir.ir import Primitive, copy
-from bapipe_hls._ir.network import ByLayer, Network, buffers_of
+from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home
 
 EACH_STEP = ("clear", "report", "update")

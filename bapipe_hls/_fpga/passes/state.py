@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._ir import optimizers
-from bapipe_hls._ir.network import Network
 from bapipe_hls._ir.views import Buffer, Home, end_to_end, round_up
 
 Pools = list[Buffer]  # the one on chip and the one in DRAM

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
+from bapipe_hls._fpga.passes.bands import banded
+from bapipe_hls._fpga.passes.reductions import spread
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import WindowAxis
 from bapipe_hls._graph.scores import scores_of
 from bapipe_hls._ir.backward import differentiate
-from bapipe_hls._ir.bands import banded
 from bapipe_hls._ir.builder import Builder
-from bapipe_hls._ir.ir import Primitive, turns
-from bapipe_hls._ir.layers import decompose
+from bapipe_hls._ir.decompose import decompose
 from bapipe_hls._ir.losses import add_loss
-from bapipe_hls._ir.reductions import spread
+from bapipe_hls._ir.primitive import Primitive, turns
 from bapipe_hls._ir.store import Store
-from bapipe_hls._ir.tier import Tier, tolerant_layers
+from bapipe_hls._ir.tier import Tier, bf16_layers_of
 from bapipe_hls._ir.views import Buffer, Home, View
 from bapipe_hls._recipe import Recipe
 
@@ -116,11 +116,11 @@ def build_network(
     band_values: int | None = None,
     state_in_dram: bool = False,
 ) -> Network:
-    tolerant = tolerant_layers(graph) if recipe.block_float and band_values else ()
+    bf16_layers = bf16_layers_of(graph) if recipe.block_float and band_values else ()
     batch_statistics = trains_batchnorm(graph, recipe)
     if batch_statistics:
         graph.check_tracking()
-    store = Store(graph, lanes, Tier(band_values, state_in_dram, tolerant, batch_statistics))
+    store = Store(graph, lanes, Tier(band_values, state_in_dram, bf16_layers, batch_statistics))
     build = Builder(graph, store, samples, True, batch_statistics)
     if batch_statistics and samples > 1:
         build.expect_padding()

@@ -8,8 +8,8 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer
 from bapipe_hls._graph.weights import Shape, resized
 from bapipe_hls._ir.builder import Builder, Source, lane_of, longest_other, spread_over
-from bapipe_hls._ir.ir import Op, Primitive, whole
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Op, Primitive, whole
+from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View
 
 Piece = tuple[View | float, int]  # and how long it is, since it may be broadcast

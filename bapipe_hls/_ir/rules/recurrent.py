@@ -12,11 +12,11 @@ import numpy as np
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer
 from bapipe_hls._ir.builder import Builder, Source
-from bapipe_hls._ir.formulas import evaluate
-from bapipe_hls._ir.ir import Op
-from bapipe_hls._ir.matrices import product, turned
-from bapipe_hls._ir.moves import joined
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Op
+from bapipe_hls._ir.rules.elementwise import evaluate
+from bapipe_hls._ir.rules.matrices import product, turned
+from bapipe_hls._ir.rules.moves import joined
+from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View
 
 _X, _W, _R, _B, _LENGTHS, _H, _C, _PEEPHOLES = range(8)

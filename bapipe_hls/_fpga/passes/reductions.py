@@ -7,9 +7,9 @@ REUSE_DISTANCE others. The first part therefore keeps partial sums apart, and th
 import math
 from dataclasses import replace
 
+from bapipe_hls._fpga.passes.bands import OPERANDS
 from bapipe_hls._graph.weights import resized
-from bapipe_hls._ir.bands import OPERANDS
-from bapipe_hls._ir.ir import Access, Index, Op, Operand, Primitive, access, along
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, access, along
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import ceil_div, divisors, lane_view
 

@@ -17,9 +17,9 @@ from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.operations import Window, WindowAxis
 from bapipe_hls._graph.weights import Shape
 from bapipe_hls._ir.builder import Builder, Source
-from bapipe_hls._ir.ir import Access, Index, Op, Primitive, access, whole
-from bapipe_hls._ir.matrices import streamed
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Access, Index, Op, Primitive, access, whole
+from bapipe_hls._ir.rules.matrices import streamed
+from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View, ceil_div
 
 CHANNELS = 2
@@ -108,8 +108,8 @@ def _packed(build: Builder, layer: Layer, x: View, axis: WindowAxis) -> View:
     if build.store.tier.holds(x.buffer) and (name := build.sole_input(x)):
         # As windows it is no larger than in whole words, and the move takes a cycle a value.
         build.inputs[name], build.windows[name] = by_tap, axis
-        if layer.name in build.store.tier.tolerant:
-            build.store.tier.halved.add(out.buffer)
+        if layer.name in build.store.tier.bf16_layers:
+            build.store.tier.bf16.add(out.buffer)
         return out
     source = access(x, *range(last), _position(axis, last, last + 1))
     move = Primitive(Op.MULTIPLY_ADD, by_tap.shape, whole(by_tap), (source, 1.0), "pack taps")

@@ -6,8 +6,8 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer
 from bapipe_hls._graph.weights import Weight
 from bapipe_hls._ir.builder import Builder, Source, spread_over
-from bapipe_hls._ir.ir import Op, Primitive, whole
-from bapipe_hls._ir.rules import decomposes
+from bapipe_hls._ir.primitive import Op, Primitive, whole
+from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import Home, View
 
 

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bapipe_hls._ir.backward import as_gathers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
-from bapipe_hls._ir.ir import Index, Op, Primitive, access
-from bapipe_hls._ir.phases import as_gathers
+from bapipe_hls._ir.primitive import Index, Op, Primitive, access
 from bapipe_hls._ir.views import lane_view
 
 small = st.integers(1, 5)

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph.weights import resized
-from bapipe_hls._ir.ir import Access, Bands, Index, Op, Primitive
+from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Home, divisors, round_up
 
@@ -77,7 +77,7 @@ class _Choice:
     def _floats(self, counts: Counts) -> tuple[int, int]:
         """What a turn fetches, and what it spills."""
         extents, out = self._within(counts), self.primitive.out
-        sizes = {x: len(x.span(extents)) >> (x.buffer in self._tier.halved) for x in self._far}
+        sizes = {x: len(x.span(extents)) >> (x.buffer in self._tier.bf16) for x in self._far}
         return sum(size for x, size in sizes.items() if x != out), sizes.get(out, 0)
 
     def allows(self, counts: Counts, room: int, operands: int = 1) -> bool:
@@ -163,7 +163,7 @@ def banded(layers: Iterable[Sequence[Primitive]], tier: Tier, lanes: int) -> lis
     for members in alike.values():
         cut |= _together(members, tier.band_values)
     tier.pinned.update(p.out.buffer for p in cut.values() if p.resumes)
-    tier.halved.difference_update(tier.pinned)
+    tier.bf16.difference_update(tier.pinned)
     return [[cut.get(choice, choice.primitive) for choice in layer] for layer in choices]
 
 

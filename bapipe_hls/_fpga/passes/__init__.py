@@ -1,0 +1,1 @@
+"""The compiler's passes. `_fpga/compile.py` lists them in the order in which they run."""

@@ -1,0 +1,1 @@
+"""The rules that turn each kind of layer into primitives."""
