@@ -23,7 +23,7 @@ from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.design import Design
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
 
 CHANNELS, SIDE, BATCH = 64, 16, 16

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from bapipe_hls._checks import checked_shapes
 from bapipe_hls._errors import InputError
-from bapipe_hls._recipe import checked_shapes
 
 PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="A plan from `bapipe plan`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]

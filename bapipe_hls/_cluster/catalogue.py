@@ -7,10 +7,10 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 from typing import Any
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._cluster.board import Board, Device, Processor
 from bapipe_hls._cluster.tables import checked, parse_toml
 from bapipe_hls._errors import InputError, about
-from bapipe_hls._recipe import check_choice
 
 
 @cache

@@ -21,7 +21,7 @@ from bapipe_hls._ir.primitive import Primitive, turns
 from bapipe_hls._ir.store import Store
 from bapipe_hls._ir.tier import Tier, bf16_layers_of
 from bapipe_hls._ir.views import Buffer, Home, View
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 
 ByLayer = Sequence[Sequence[Primitive]]
 Cuts = list[list[Buffer]]  # for each place before, between and after the layers: what crosses it

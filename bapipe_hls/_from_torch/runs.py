@@ -26,7 +26,7 @@ from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer, Port
 from bapipe_hls._graph.weights import Weight
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_host.packing import Array
 
 # Of the gradient that enters the output. It is far above 1, so that a hook that clips shows.

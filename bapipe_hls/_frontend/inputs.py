@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend.limits import excess
 from bapipe_hls._frontend.values import Activation, BatchAxis
 from bapipe_hls._graph.weights import Shape
-from bapipe_hls._recipe import check_choice
 
 _TYPES = {
     code: onnx.helper.tensor_dtype_to_np_dtype(code)

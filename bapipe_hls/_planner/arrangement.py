@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._planner.routes import route
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.actions import Action, most_in_flight
 from bapipe_hls._schedules.registry import SCHEDULES, action_lists, whole_step
 from bapipe_hls._schedules.simulator import Event, StageTimes, timeline

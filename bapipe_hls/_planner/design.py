@@ -22,7 +22,7 @@ from bapipe_hls._planner.allocation import addressable_bytes, buffer_bytes, larg
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, link_pace
 from bapipe_hls._planner.routes import host_all_reduce
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
 

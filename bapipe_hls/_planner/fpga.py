@@ -28,7 +28,7 @@ from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._planner.shapes import LANES, SiteOptions, passes_for, shapes_for
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.simulator import StageTimes
 
 _BYTES_FOR_A_BAND_VALUE = 64  # of a region's memory; the rest is for weights

@@ -17,7 +17,7 @@ from bapipe_hls._planner.plan_file import read_plan, write_plan
 from bapipe_hls._planner.pools import pool_warnings
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import misfit_recipe
-from bapipe_hls._recipe import BATCHNORM_SAMPLES
+from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._cluster.board import Board
 from bapipe_hls._cluster.catalogue import device_from, known_devices
 from bapipe_hls._cluster.cluster import Cluster
@@ -26,7 +27,7 @@ from bapipe_hls._planner.plan_record import MOST_SITES, VERSION, PlanRecord, Sta
 from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
-from bapipe_hls._recipe import Recipe, check_choice, check_passes, samples_per_micro_batch
+from bapipe_hls._recipe.recipe import Recipe, check_passes, samples_per_micro_batch
 from bapipe_hls._schedules.registry import SCHEDULES
 
 Contents = tuple[Model, Graph | None, Arrangement, Sequence[RunnerUp], Sequence[Run]]

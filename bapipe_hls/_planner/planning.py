@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bapipe_hls._checks import check_count, checked_shapes
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._errors import InputError
@@ -25,14 +26,12 @@ from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.smaller_steps import smaller_steps
 from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_recipe, subject_for
 from bapipe_hls._planner.workload import Subject
-from bapipe_hls._recipe import (
+from bapipe_hls._recipe.recipe import (
     BATCHNORM_SAMPLES,
     MAX_MICRO_BATCHES,
     MAX_PASSES,
     Recipe,
-    check_count,
     check_passes,
-    checked_shapes,
     samples_per_micro_batch,
 )
 

@@ -16,7 +16,7 @@ from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of, running
 from bapipe_hls._planner.gpu.profile import Overheads, Profile, update_traffic
 from bapipe_hls._planner.routes import ring_all_reduce
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload, over_ranges, places_for
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
 

@@ -15,7 +15,7 @@ from bapipe_hls._planner.request import Request, most_stages
 from bapipe_hls._planner.search import QUICK, fastest
 from bapipe_hls._planner.setting import Setting, deal
 from bapipe_hls._planner.workload import Subject, Workload
-from bapipe_hls._recipe import BATCHNORM_SAMPLES, Recipe
+from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES, Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _GROWTHS = (2, 3, 4, 8)

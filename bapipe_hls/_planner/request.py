@@ -9,7 +9,7 @@ import numpy as np
 from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._planner.setting import Chain, Setting
 from bapipe_hls._planner.workload import Workload
-from bapipe_hls._recipe import MAX_PASSES
+from bapipe_hls._recipe.recipe import MAX_PASSES
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _EVERY_COUNT_UP_TO = 16  # stages; beyond it, the counts that are tried grow by a fifth

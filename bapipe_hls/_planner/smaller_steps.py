@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from bapipe_hls._recipe import BATCHNORM_SAMPLES, MAX_MICRO_BATCHES, Recipe
+from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES, MAX_MICRO_BATCHES, Recipe
 
 Fits = Callable[[Recipe, int | None], bool]  # by a whole search, with that many micro-batches
 

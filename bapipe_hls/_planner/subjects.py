@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._frontend.importer import import_graph
@@ -15,7 +16,7 @@ from bapipe_hls._planner.gpu.pipedream import read_pipedream
 from bapipe_hls._planner.gpu.profile import Profile
 from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.profiled import ProfiledSubject
-from bapipe_hls._recipe import Recipe, check_choice
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 
 

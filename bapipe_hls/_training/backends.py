@@ -3,10 +3,10 @@
 import importlib.util
 from collections.abc import Callable
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.backend import Backend, Options
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._recipe import check_choice
 from bapipe_hls._training.kernel_backends import KERNEL_BACKENDS
 
 

@@ -17,7 +17,7 @@ from bapipe_hls._frontend.outline import filled
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
 from bapipe_hls._graph.weights import Shape, Weight
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._text import listed
 from bapipe_hls._training.checkpoint import Checkpoint, Origin
 from bapipe_host.packing import rearranged

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from bapipe_hls._checks import check_count
 from bapipe_hls._errors import InputError, RunError, about
 from bapipe_hls._executor.backend import Backend, Options, Tensors
 from bapipe_hls._executor.batch import dropout_seed
@@ -23,7 +24,7 @@ from bapipe_hls._graph.weights import Floats, Role
 from bapipe_hls._ir.optimizers import DEFAULT_WEIGHT_DECAY
 from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan, checked_plan
-from bapipe_hls._recipe import Recipe, check_count
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._text import listed
 from bapipe_hls._training.backends import BACKENDS, backend_name

@@ -10,6 +10,7 @@ import numpy as np
 from bapipe_hls._backends.emulator.compiler import build_all
 from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
 from bapipe_hls._backends.emulator.fabric import StreamError
+from bapipe_hls._checks import check_count
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import KernelSources, kernel_sources
 from bapipe_hls._codegen.trial import trial_for
@@ -20,7 +21,6 @@ from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.design import Design
-from bapipe_hls._recipe import check_count
 from bapipe_hls._verify.comparison import TOLERANCE, errors
 from bapipe_hls._verify.exercise import SEED, Exercise, Outcome
 from bapipe_hls._verify.fast_build import fast_build_faults

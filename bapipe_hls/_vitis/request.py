@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bapipe_hls._checks import check_choice
 from bapipe_hls._codegen.build_file import BUILD_FILE, BoardBuild, read_build_file
 from bapipe_hls._codegen.folder import MANIFEST, untouched
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import read_bytes
-from bapipe_hls._recipe import check_choice
 from bapipe_hls._text import listed
 from bapipe_hls._vitis.aurora import AuroraBuild
 from bapipe_hls._vitis.steps import TARGETS, Step, board_steps, emulator_step, kernel_steps, links

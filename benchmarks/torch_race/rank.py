@@ -20,7 +20,7 @@ from bapipe_hls._backends.torch.profiling import measure
 from bapipe_hls._planner.gpu.measured import write_measurements
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._planner.subjects import graph_for
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from torch_race import baselines, models
 from torch_race.baselines import Step
 from torch_race.memory import peak_bytes

@@ -16,7 +16,7 @@ from bapipe_hls._planner.explorer import explore
 from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
 from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
 from bapipe_hls._planner.request import Request
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from support.graphs import node, normal, small_mlp, write_graph
 
 BATCH, SIZES = 6, (3, 2, 1)

@@ -17,7 +17,7 @@ from bapipe_hls._graph import rewrites
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 
 
 def forced_plan(

@@ -20,7 +20,7 @@ from bapipe_hls._planner.gpu.measured import with_measurements
 from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._planner.profiled import ProfiledDesign
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._training.data import checked_batch
 

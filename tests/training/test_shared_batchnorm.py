@@ -12,7 +12,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._fpga.network import build_network
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match

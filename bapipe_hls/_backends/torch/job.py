@@ -18,7 +18,7 @@ from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._ir.rules.norms import check_statistics
 from bapipe_hls._ir.store import Store
 from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.actions import Action
 from bapipe_hls._schedules.nccl_order import check_nccl_order
 from bapipe_hls._schedules.registry import SCHEDULES

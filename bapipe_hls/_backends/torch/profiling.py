@@ -27,7 +27,7 @@ from bapipe_hls._planner.gpu.measured import VERSION, LayerRecord, Measurements,
 from bapipe_hls._planner.gpu.profile import Profile, update_traffic
 from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.planning import micro_batch_sizes
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 
 _COPIES = 4  # of a trained weight, at the most: itself, its gradient and Adam's moments
 _MEMORY_SHARE = 0.25  # for the layers that are measured together; the estimate leaves scratch out

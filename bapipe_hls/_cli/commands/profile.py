@@ -10,7 +10,7 @@ from bapipe_hls._cli.options import OUTPUT, Freeze, InputShape, ModelFile, Unfre
 from bapipe_hls._cli.terminal import say, say_table, working
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 
 if TYPE_CHECKING:
     from bapipe_hls._planner.gpu.measured import Measurements

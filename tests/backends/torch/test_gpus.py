@@ -14,7 +14,7 @@ from bapipe_hls._backends.torch.walk import Feed
 from bapipe_hls._backends.torch.world import World
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._training.data import checked_batch
 from support.autograd import autograd
 from support.designs import even_cuts

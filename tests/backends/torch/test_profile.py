@@ -22,7 +22,7 @@ from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._planner.gpu.measured import LayerRecord, Run, with_links
-from bapipe_hls._recipe import Recipe
+from bapipe_hls._recipe.recipe import Recipe
 from support import models, sequences
 from support.autograd import random_data
 from support.designs import even_cuts

@@ -1,10 +1,9 @@
 """What is to be trained and how, apart from where it runs."""
 
-import difflib
-import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bapipe_hls._checks import check_choice, check_count
 from bapipe_hls._errors import InputError
 
 PRECISIONS = ("bfp16", "fp32")
@@ -16,27 +15,6 @@ MAX_MICRO_BATCHES = 4096  # each has two rows in every kernel's action table
 MAX_PASSES = 2**18  # a pipeline's stages times its micro-batches; the simulator follows each
 MAX_PATTERNS = 2**16  # each is matched against every tensor's name
 BATCHNORM_SAMPLES = 16  # in a micro-batch; statistics over fewer are too noisy to train well
-
-
-def check_choice(what: str, value: str, choices: Iterable[str]) -> None:
-    known = list(choices)
-    if value not in known:
-        nearest = difflib.get_close_matches(str(value).lower(), known, n=1)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        raise InputError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(known)}.")
-
-
-def check_count(what: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def checked_shapes(shapes: Mapping[str, Iterable[int]]) -> dict[str, tuple[int, ...]]:
-    return {
-        name: tuple(check_count(f"Each size of input {name!r}", size) for size in shape)
-        for name, shape in shapes.items()
-    }
 
 
 @dataclass(frozen=True)

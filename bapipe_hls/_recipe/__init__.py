@@ -1,0 +1,1 @@
+"""How a model is trained: its batch, number format, loss and optimizer."""
