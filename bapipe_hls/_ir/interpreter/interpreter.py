@@ -43,7 +43,7 @@ class Interpreter:
     observed: Mapping[Buffer, Array] = field(default_factory=dict)
     seed: int = 0
     first_sample: int = 0
-    halved: Container[Buffer] = ()
+    bf16: Container[Buffer] = ()
     _weights: dict[Buffer, Array] = field(default_factory=dict)  # quantised; a run leaves them be
 
     def buffer(self, buffer: Buffer) -> Array:
