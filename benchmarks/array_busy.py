@@ -16,10 +16,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
-from bapipe_hls._fpga.array_timing import array_cycles
-from bapipe_hls._fpga.lower_array import lower_product
 from bapipe_hls._fpga.network import build_network
 from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.units.array import array_cycles, lower_product
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.design import Design

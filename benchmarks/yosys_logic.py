@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from bapipe_hls._fpga import parts
-from bapipe_hls._fpga.parts import Cost
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.parts import Cost
 
 SOURCES = sorted(Path(__file__).with_name("yosys").glob("*.v"))
 # The LUTs that each cell takes. Carry chains come with their slice.

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from bapipe_hls._cli.terminal import say, say_json, say_table, tell
 from bapipe_hls._resources import Resources
 from bapipe_hls._vitis.build import Outcome
-from bapipe_hls._vitis.findings import StageFindings
+from bapipe_hls._vitis.reports import StageFindings
 
 
 def show_outcome(target: str, outcome: Outcome, as_json: bool) -> None:

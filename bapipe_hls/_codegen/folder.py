@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from bapipe_hls._codegen.rendering import Files
+from bapipe_hls._codegen.sources import Files
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import BINARY_LIMIT, check_output, read_bytes, write_atomically
 from bapipe_host.manifest import ManifestError, parse_manifest

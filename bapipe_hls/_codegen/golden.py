@@ -1,24 +1,105 @@
-"""Golden vectors: each stage's messages while the NumPy reference trains on one micro-batch.
-
-The reference rounds as the kernel does, so both make the same choice at every ReLU and maximum.
-"""
+"""Seeded random weights and data. RandomState gives the same numbers in every NumPy release."""
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._codegen.trial import trial_for
+from bapipe_hls._executor.batch import Batch
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import ReferenceDevice, reference_devices
 from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._graph.graph import Graph, Port
+from bapipe_hls._graph.scores import scores_of
+from bapipe_hls._graph.weights import Floats, Role, Shape
 from bapipe_hls._ir.optimizers import step_scalars
 from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.design import Design
 from bapipe_host.manifest import Manifest, Receiver, StageManifest
 from bapipe_host.packing import Array
+
+_BIAS_BOUND = 0.25
+
+
+def random_values(graph: Graph, seed: int) -> dict[str, Floats]:
+    """Like fresh weights, but with no tensor all alike. Frozen ones, such as masks, are kept."""
+    random, values = np.random.RandomState(seed), graph.values()
+    for name, parameter in graph.parameters.items():
+        if parameter.role in (Role.TRAINED, Role.STATISTIC):
+            centre, bound = parameter.init.centre, parameter.init.bound or _BIAS_BOUND
+            drawn = random.uniform(centre - bound, centre + bound, parameter.value.shape)
+            values[name] = np.asarray(drawn, np.float32)
+    return values
+
+
+def random_batch(graph: Graph, loss: str, count: int, seed: int, positive: bool = False) -> Batch:
+    random = np.random.RandomState(seed)
+
+    def floats(shape: Shape) -> Floats:
+        return random.uniform(0.25 if positive else -1.5, 1.5, (count, *shape)).astype(np.float32)
+
+    def whole(shape: Shape, limit: int) -> Floats:
+        return random.randint(positive and limit > 1, limit, (count, *shape)).astype(np.float32)
+
+    def draw(port: Port) -> Floats:
+        return whole(port.data_shape, port.limit or 2) if port.whole else floats(port.data_shape)
+
+    inputs = {name: draw(port) for name, port in graph.inputs.items()}
+    if loss == "mse":
+        return Batch(inputs, floats(graph.output.data_shape))
+    scores = scores_of(graph)
+    return Batch(inputs, whole(scores.label_shape, scores.classes))
+
+
+# These are undefined or overflow for some values.
+_PARTIAL = (
+    "Div",
+    "ExactDiv",
+    "Exp",
+    "Log",
+    "Modulo",
+    "Pow",
+    "Reciprocal",
+    "Remainder",
+    "Sqrt",
+    "WholeDiv",
+)
+_LARGEST = 1e30
+
+
+class Trial(NamedTuple):
+    values: dict[str, Floats]
+    batch: Batch
+    finite: bool = True
+
+
+def trial_for(design: Design, manifest: Manifest, count: int, seed: int) -> Trial:
+    """Random ones. If those leave a function's domain: positive data, then the file's weights."""
+    graph, loss = design.network.graph, design.network.recipe.loss
+    first = Trial(random_values(graph, seed), random_batch(graph, loss, count, seed))
+    operations = (layer.operation for layer in graph.layers)
+    if not any(isinstance(x, ops.Map) and x.function in _PARTIAL for x in operations):
+        return first
+    positive = random_batch(graph, loss, count, seed, positive=True)
+    options = (first, Trial(first.values, positive), Trial(graph.values(), positive))
+    usable = (trial for trial in options if _stays_finite(design, manifest, trial, seed))
+    return next(usable, first._replace(finite=False))
+
+
+def _stays_finite(design: Design, manifest: Manifest, trial: Trial, seed: int) -> bool:
+    devices = reference_devices(design.programs, manifest, exact=True)
+    with closing(Pipeline(manifest, devices)) as pipeline:
+        pipeline.load(trial.values)
+        results = [
+            np.array(pipeline.accumulate(trial.batch, seed).loss),
+            *pipeline.gradients().values(),
+        ]
+    return all((np.abs(result) < _LARGEST).all() for result in results)
+
 
 SEED = 2020
 # Beyond these the vectors would take gigabytes and many minutes, and could not be co-simulated.

@@ -1,22 +1,26 @@
 """The whole project of a plan."""
 
 import hashlib
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bapipe_hls._codegen import golden
 from bapipe_hls._codegen.agent import agent_source
-from bapipe_hls._codegen.build_file import BUILD_FILE
-from bapipe_hls._codegen.estimates import build_file, stage_estimates
+from bapipe_hls._codegen.build_file import BUILD_FILE, BoardBuild, BuildFile, StageBuild
 from bapipe_hls._codegen.folder import MANIFEST, write_project
+from bapipe_hls._codegen.golden import Call
 from bapipe_hls._codegen.manifest import manifest_of
-from bapipe_hls._codegen.rendering import Files, render
-from bapipe_hls._codegen.scripts import board_scripts, stage_scripts
-from bapipe_hls._codegen.sources import kernel_sources
-from bapipe_hls._codegen.wiring import wire
+from bapipe_hls._codegen.sources import Files, KernelSources, kernel_sources, render
+from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._codegen.wiring import Wiring, board_scripts, stage_scripts, wire
 from bapipe_hls._files import PathLike
+from bapipe_hls._fpga import shape as depths
+from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan, checked_plan
 from bapipe_hls._planner.simulation import simulate
+from bapipe_host.manifest import StageManifest
 
 
 def generate(plan: Plan, directory: PathLike) -> Path:
@@ -62,3 +66,58 @@ def project_files(plan: Plan) -> Files:
     )
     digests = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
     return files | {MANIFEST: replace(manifest, files=digests).to_json().encode()}
+
+
+_OWN_DRAM = ("kDram", "kDramStash", "kInbox")
+# A labelled loop whose body starts with the pragma.
+_PIPELINED = re.compile(
+    r"^\s*(\w+):\s*(?:for|while|do)\b[^{}]*\{\s*#pragma HLS pipeline II=1\b", re.M
+)
+
+
+def stage_estimates(
+    design: Design, index: int, sources: KernelSources, stage: StageManifest, calls: Sequence[Call]
+) -> StageBuild:
+    rows = [call.first_action + i for call in calls for i in range(len(call.names))]
+    modelled = _modelled_depths(design, index)
+    labels = (x for text in sources.files.values() for x in _PIPELINED.findall(text.decode()))
+    return StageBuild(
+        kernel=stage.kernel,
+        receivers=len(stage.receivers),
+        receivers_beside=len(design.receivers_at(design.stages[index].site)),
+        estimate=design.kernels[index].resources,
+        budget=design.stages[index].site.budget,
+        loop_depths={label: modelled.get(label) for label in sorted(labels)},
+        testbench_cycles=sum(stage.actions[row].modelled_cycles for row in rows) if rows else None,
+        spills=any(x.place in _OWN_DRAM for x in Tables(design.programs[index]).spills),
+    )
+
+
+def _modelled_depths(design: Design, index: int) -> dict[str, int]:
+    """By the label of the engine's loop."""
+    return {
+        "array_cycles": design.stages[index].shape.array_depth,
+        "vector_cycles": design.kernels[index].program.extras.vector_depth,
+        "lookup_cycles": depths.LOOKUP_DEPTH,
+        "fetch_fields": depths.FETCH_DEPTH,
+        "read_beats": depths.MOVER_DEPTH,
+        "write_beats": depths.MOVER_DEPTH,
+    }
+
+
+def build_file(wirings: Sequence[Wiring], stages: Sequence[StageBuild]) -> bytes:
+    boards = [
+        BoardBuild(
+            board=wiring.index,
+            device=wiring.board.name,
+            flow=wiring.board.flow,
+            product=wiring.product,
+            platform=wiring.board.platform,
+            clock_mhz=wiring.board.clock.mhz,
+            aurora_ports=wiring.ports,
+            obstacle=wiring.obstacle,
+            stages=[stage for stage in stages if stage.kernel in wiring.kernels],
+        )
+        for wiring in wirings
+    ]
+    return (BuildFile(boards=boards).model_dump_json(indent=1) + "\n").encode()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from bapipe_hls._fpga.instructions import entries
+from bapipe_hls._fpga.isa import entries
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Burst, Phase
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bapipe_hls._fpga.logic import logic_of
-from bapipe_hls._fpga.memories import (
+from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.units.engine import logic_of
+from bapipe_hls._fpga.units.memories import (
     BANDS,
     Placement,
     bank_depth,
@@ -13,7 +14,6 @@ from bapipe_hls._fpga.memories import (
     placements,
     table_blocks,
 )
-from bapipe_hls._fpga.program import Program
 from bapipe_hls._resources import Resources
 
 

@@ -5,20 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from bapipe_hls._fpga.array_timing import array_partial_rows
 from bapipe_hls._fpga.chip_map import ChipMap
-from bapipe_hls._fpga.extras import Extras, extras_for
-from bapipe_hls._fpga.instructions import Instruction, Unit, entry_count, points
+from bapipe_hls._fpga.isa import Instruction, Unit, entry_count, points
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.lower_array import lower_product
-from bapipe_hls._fpga.lower_lookup import lower_lookup
-from bapipe_hls._fpga.lower_quantise import lower_quantise
-from bapipe_hls._fpga.lower_vector import lower_vector
-from bapipe_hls._fpga.memories import Tables
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import EngineShape, Extras, extras_for
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
-from bapipe_hls._fpga.timing import Mover, Paces, burst_cycles, instruction_cycles, phase_cycles
+from bapipe_hls._fpga.units.array import array_partial_rows, lower_product, lower_quantise
+from bapipe_hls._fpga.units.engine import instruction_cycles
+from bapipe_hls._fpga.units.lookup import lower_lookup
+from bapipe_hls._fpga.units.memories import Tables
+from bapipe_hls._fpga.units.movers import Mover, Paces, burst_cycles, phase_cycles
+from bapipe_hls._fpga.units.vector import lower_vector
 from bapipe_hls._ir.primitive import Op
 
 _FULL_PACES = Paces()

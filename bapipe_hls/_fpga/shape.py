@@ -4,7 +4,12 @@ Depths are modelled, not measured: they add up operator latencies from Vitis rep
 UltraScale+ at 3.33 ns, and a few stages for addressing and multiplexers.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from bapipe_hls._fpga.isa import Unit
+from bapipe_hls._ir.primitive import NARROW_OPS, Op, Primitive
 
 _ADD, _SLOWEST_ADD, _MULTIPLY, _INTEGER_MAC, _DIVIDE, _EXP = 7, 11, 4, 4, 30, 14
 _ADDRESS, _READ, _WRITE, _QUANTISE, _TO_FLOAT = 4, 3, 2, 4, 5
@@ -66,3 +71,23 @@ class EngineShape:
 
     def word_bits(self, memory: str) -> int:
         return (self.lanes + 1) * 16 if memory == "weights" else self.lanes * 32
+
+
+class Extras(NamedTuple):
+    narrow_ops: tuple[Op, ...] = ()
+    units: tuple[Unit, ...] = ()
+    uses_dram: bool = False  # for more than messages, so every unit reaches the bands
+
+    @property
+    def squashes(self) -> bool:
+        return Op.LOGISTIC in self.narrow_ops or Op.TANH in self.narrow_ops
+
+    @property
+    def vector_depth(self) -> int:
+        return SQUASHING_DEPTH if self.squashes else VECTOR_DEPTH
+
+
+def extras_for(primitives: Iterable[Primitive], uses_dram: bool) -> Extras:
+    ops = {primitive.op for primitive in primitives}
+    units = (Unit.LOOKUP,) * (Op.LOOKUP in ops)
+    return Extras(tuple(op for op in NARROW_OPS if op in ops), units, uses_dram)

@@ -2,9 +2,9 @@
 
 import math
 
-from bapipe_hls._fpga.logic import breakdown
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.units.engine import breakdown
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.design import Design, task_cycles
 

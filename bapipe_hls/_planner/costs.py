@@ -11,18 +11,18 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from bapipe_hls._fpga.extras import extras_for
-from bapipe_hls._fpga.loops import PARTIAL_ROWS
-from bapipe_hls._fpga.memories import Counts, Tables, table_blocks
 from bapipe_hls._fpga.network import Network, buffers_of
 from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.passes.routines import Passes
 from bapipe_hls._fpga.passes.staging import Stager
 from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program, lower
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import EngineShape, extras_for
 from bapipe_hls._fpga.tasks import Block, Task
-from bapipe_hls._fpga.timing import FULL_PACE, burst_cycles, instruction_cycles
+from bapipe_hls._fpga.units.cursors import PARTIAL_ROWS
+from bapipe_hls._fpga.units.engine import instruction_cycles
+from bapipe_hls._fpga.units.memories import Counts, Tables, table_blocks
+from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
 from bapipe_hls._ir import optimizers
 from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home

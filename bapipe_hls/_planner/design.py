@@ -10,13 +10,14 @@ from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.kernel import Kernel, place
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.memories import capacity_bytes
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.routines import PASSES, Passes
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Task
-from bapipe_hls._fpga.timing import FULL_PACE, Paces, instruction_cycles, paced
+from bapipe_hls._fpga.units.engine import instruction_cycles
+from bapipe_hls._fpga.units.memories import capacity_bytes
+from bapipe_hls._fpga.units.movers import FULL_PACE, Paces, paced
 from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.allocation import addressable_bytes, buffer_bytes, largest_buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work

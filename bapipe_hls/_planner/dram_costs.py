@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bapipe_hls._fpga.memories import Counts
 from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.units.memories import Counts
 from bapipe_host.board import SLOTS
 
 

@@ -10,11 +10,11 @@ from itertools import islice, product
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Site
-from bapipe_hls._fpga.extras import Extras
 from bapipe_hls._fpga.kernel import Kernel
-from bapipe_hls._fpga.memories import capacity_bytes
 from bapipe_hls._fpga.network import Network, build_network
 from bapipe_hls._fpga.passes.bands import BandError
+from bapipe_hls._fpga.shape import Extras
+from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role

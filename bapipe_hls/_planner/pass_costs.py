@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.instructions import entry_count
-from bapipe_hls._fpga.memories import Counts
+from bapipe_hls._fpga.isa import entry_count
 from bapipe_hls._fpga.program import lower
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import EngineShape, Extras
 from bapipe_hls._fpga.tasks import Block, Burst, Task
-from bapipe_hls._fpga.timing import Mover, burst_cycles, instruction_cycles, phase_cycles
+from bapipe_hls._fpga.units.engine import instruction_cycles
+from bapipe_hls._fpga.units.memories import Counts
+from bapipe_hls._fpga.units.movers import Mover, burst_cycles, phase_cycles
 from bapipe_hls._ir.primitive import Access, Op
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Home

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from bapipe_hls._cluster.board import LINK_WORD_BYTES
 from bapipe_hls._cluster.cluster import Cluster, Site
-from bapipe_hls._fpga.logic import AURORA, NARROW_RECEIVER, RECEIVER, SENDER
-from bapipe_hls._fpga.timing import FULL_PACE
+from bapipe_hls._fpga.units.movers import AURORA, FULL_PACE, NARROW_RECEIVER, RECEIVER, SENDER
 from bapipe_hls._resources import Resources
 
 # An allowance for refresh, and for turning between reads and writes.

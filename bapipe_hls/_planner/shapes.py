@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._cluster.cluster import Site
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.logic import logic_of
-from bapipe_hls._fpga.memories import placements
 from bapipe_hls._fpga.passes.routines import Passes
-from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape
+from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape, Extras
+from bapipe_hls._fpga.units.engine import logic_of
+from bapipe_hls._fpga.units.memories import placements
 from bapipe_hls._planner.allocation import largest_buffer_bytes
 from bapipe_hls._planner.costs import RangeCosts
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace

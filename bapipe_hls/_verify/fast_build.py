@@ -14,8 +14,7 @@ from pathlib import Path
 from bapipe_hls._backends.emulator.devices import EmulatedDevice, connected
 from bapipe_hls._errors import RunError
 from bapipe_hls._text import ending, listed
-from bapipe_hls._verify.comparison import same_bits
-from bapipe_hls._verify.exercise import Exercise, Outcome
+from bapipe_hls._verify.comparison import Exercise, Outcome, same_bits
 
 _START_SECONDS = 120
 _SLOWEST = 10  # times the checked build's run, which is much the slower of the two

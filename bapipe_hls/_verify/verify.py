@@ -11,9 +11,9 @@ from bapipe_hls._backends.emulator.compiler import build_all
 from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
 from bapipe_hls._backends.emulator.fabric import StreamError
 from bapipe_hls._checks import check_count
+from bapipe_hls._codegen.golden import trial_for
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import KernelSources, kernel_sources
-from bapipe_hls._codegen.trial import trial_for
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.reference import Observations, reference_devices
@@ -21,11 +21,10 @@ from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.design import Design
-from bapipe_hls._verify.comparison import TOLERANCE, errors
-from bapipe_hls._verify.exercise import SEED, Exercise, Outcome
+from bapipe_hls._verify.comparison import SEED, TOLERANCE, Exercise, Outcome, errors
 from bapipe_hls._verify.fast_build import fast_build_faults
 from bapipe_hls._verify.observer import Observer, deciding_buffers
-from bapipe_hls._verify.synthesis import check_sources
+from bapipe_hls._verify.rules.checks import check_sources
 from bapipe_host.manifest import StageManifest
 from bapipe_host.packing import Array
 

@@ -15,11 +15,18 @@ from bapipe_hls._files import (
     write_atomically,
 )
 from bapipe_hls._resources import Resources
-from bapipe_hls._vitis.findings import StageFindings, total
-from bapipe_hls._vitis.reports import Module, read_cosim, read_routed
+from bapipe_hls._vitis.reports import Module, StageFindings, read_cosim, read_routed, total
 from bapipe_hls._vitis.request import Request
-from bapipe_hls._vitis.steps import Step, board_steps, kernel_steps, links
-from bapipe_hls._vitis.tools import check_tools, failure, lines_of, run_step
+from bapipe_hls._vitis.steps import (
+    Step,
+    board_steps,
+    check_tools,
+    failure,
+    kernel_steps,
+    lines_of,
+    links,
+    run_step,
+)
 
 _CSIM_PASSED = "CSim done with 0 errors"
 _CLOCK_LOWERED = "automatically changed to"  # v++ has two wordings, which share this

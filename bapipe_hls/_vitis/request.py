@@ -11,8 +11,15 @@ from bapipe_hls._codegen.folder import MANIFEST, untouched
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import read_bytes
 from bapipe_hls._text import listed
-from bapipe_hls._vitis.aurora import AuroraBuild
-from bapipe_hls._vitis.steps import TARGETS, Step, board_steps, emulator_step, kernel_steps, links
+from bapipe_hls._vitis.steps import (
+    TARGETS,
+    AuroraBuild,
+    Step,
+    board_steps,
+    emulator_step,
+    kernel_steps,
+    links,
+)
 from bapipe_host.manifest import ManifestError, parse_manifest
 
 

@@ -1,12 +1,64 @@
-"""The commands that build a target. Paths are relative to the project's folder."""
+"""Finds the user's build of AuroraFlow's kernels."""
 
+import os
+import re
 import shlex
 import shutil
+import subprocess
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bapipe_hls._codegen.build_file import BoardBuild, StageBuild, hls_project
 from bapipe_hls._codegen.stamps import BITSTREAMS, DIGESTS, xclbin_suffix
-from bapipe_hls._vitis.aurora import AuroraBuild
+from bapipe_hls._errors import InputError, RunError
+from bapipe_hls._text import ending
+
+_PLACEHOLDER = Path("/path/to/AuroraFlow")  # for commands that are only shown
+_ADVICE = (
+    "Get github.com/pc2/AuroraFlow, run `make aurora_{target} PART=... PLATFORM={platform}` in it "
+    "with your card's part, and pass its folder as --aurora."
+)
+
+
+@dataclass(frozen=True)
+class AuroraBuild:
+    folder: Path | None  # its checkout, or the folder that it was built into
+
+    def kernel(self, port: int, target: str) -> Path:
+        name = f"aurora_flow_{target}_{port}.xo"
+        return self._first(f"build/{name}", name)
+
+    @property
+    def _pipes(self) -> Path:
+        """The C source that stands in for a cable in emulation."""
+        return self._first("rtl/aurora_flow_dpi.c", "../rtl/aurora_flow_dpi.c")
+
+    def emulation_options(self) -> list[str]:
+        return [
+            "--vivado.prop",
+            f"fileset.sim_1.{{xsim.compile.xsc.more_options}}={{{self._pipes}}}",
+        ]
+
+    def check(self, ports: list[int], target: str, platform: str | None) -> None:
+        advice = _ADVICE.format(target=target, platform=platform)
+        if self.folder is None:
+            raise InputError(f"The boards of this project talk through Aurora links. {advice}")
+        needed = [self.kernel(port, target) for port in ports] + [self._pipes] * (target != "hw")
+        for path in needed:
+            if not path.is_file():
+                raise InputError(f"--aurora: there is no {path}. {advice}")
+            if re.search(r"[^\w/.+@-]", str(path)):  # v++ passes paths on through Tcl and a shell
+                raise InputError(
+                    f"--aurora: v++ cannot take the path {path}. Move AuroraFlow to one without "
+                    "spaces or punctuation."
+                )
+
+    def _first(self, *names: str) -> Path:
+        paths = [(self.folder or _PLACEHOLDER).absolute() / name for name in names]
+        return next(filter(Path.is_file, paths), paths[0])
+
 
 TARGETS = ("csim", "csynth", "cosim", "hw_emu", "hw")
 
@@ -100,3 +152,72 @@ def emulator_step(platform: str, cards: int) -> Step:
     """XRT learns from this file what cards it is to emulate."""
     command = ["emconfigutil", "--platform", platform, "--nd", str(cards), "--od", BITSTREAMS]
     return Step("emconfig", ".", command, [f"{BITSTREAMS}/emconfig.json"])
+
+
+_QUOTED_LINES = 8
+# What a later run must not mistake for its own.
+_REPORTS = ("*_csynth.rpt", "*_csynth.xml", "*kernel_util_routed.rpt", "vivado.log")
+
+
+def find_tool(name: str) -> str | None:
+    # Vitis has an xclbinutil of its own, and Debian's does nothing.
+    vpp = shutil.which("v++") if name == "xclbinutil" else None
+    found = (vpp and shutil.which(name, path=Path(vpp).parent)) or shutil.which(name)
+    return found and str(Path(found).absolute())
+
+
+def check_tools(folder: Path, steps: Sequence[Step]) -> None:
+    names = dict.fromkeys(step.command[0] for step in steps)
+    if missing := [name for name in names if not find_tool(name)]:
+        shown = ", ".join(missing).replace("vitis-run", "vitis-run (or vitis_hls)")
+        platforms = {
+            x.command[x.command.index("--platform") + 1] for x in steps if "v++" in x.command
+        }
+        raise InputError(
+            f"Not on PATH: {shown}. Install AMD Vitis, 2022.2 or later, which includes Vivado, and "
+            "source its settings64.sh."
+            + f" Also install XRT and the development platform {', '.join(sorted(platforms))}."
+            * bool(platforms)
+            + f" These commands would run, from {folder}:\n"
+            + "\n".join(f"  {step}" for step in steps)
+        )
+
+
+def run_step(folder: Path, step: Step, log: Path) -> None:
+    """Fails unless the tool succeeds and makes its files afresh."""
+    where, tool = folder / step.folder, step.command[0]
+    products = [where / name for name in step.makes]
+    try:
+        reports = [x for name in _REPORTS if step.work for x in (where / step.work).rglob(name)]
+        for stale in (*products, *reports):
+            stale.unlink(missing_ok=True)
+        for path in (log, *(x for x in products if x.suffix != ".rpt")):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as output:
+            status = subprocess.run(
+                [find_tool(tool) or tool, *step.command[1:]],
+                cwd=where,
+                env=os.environ | step.environment,
+                stdin=subprocess.DEVNULL,  # or a script that fails would wait at Tcl's prompt
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                check=False,
+            ).returncode
+    except OSError as error:
+        raise RunError(f"Cannot run {step}: {error}.") from None
+    if status:
+        raise failure(step, ending(status), log)
+    if absent := [str(path) for path in products if not path.is_file()]:
+        raise failure(step, f"did not make {', '.join(absent)}", log)
+
+
+def lines_of(log: Path) -> Iterator[str]:
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        yield from filter(None, map(str.strip, lines))
+
+
+def failure(step: Step, what: str, log: Path) -> RunError:
+    """Quotes the log's first errors, or else its end."""
+    errors = [line for line in lines_of(log) if line.startswith("ERROR")][:_QUOTED_LINES]
+    quoted = "".join(f"\n  {x}" for x in errors or deque(lines_of(log), _QUOTED_LINES))
+    return RunError(f"{step.name}: {step.command[0]} {what}. Its log is {log}.{quoted}")

@@ -7,7 +7,7 @@ import pytest
 from torch import nn
 
 from bapipe_hls._codegen.tables import Tables
-from bapipe_hls._fpga.memories import bram18_blocks, table_blocks, uram_blocks
+from bapipe_hls._fpga.units.memories import bram18_blocks, table_blocks, uram_blocks
 from support import models
 from support.designs import forced_plan, sources_of
 

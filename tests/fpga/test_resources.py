@@ -7,13 +7,12 @@ from itertools import product
 import pytest
 
 from bapipe_hls._cluster.catalogue import known_boards
-from bapipe_hls._fpga import parts
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.instructions import Unit
-from bapipe_hls._fpga.logic import breakdown, logic_of
-from bapipe_hls._fpga.memories import bank_depth, bram18_blocks, geometry, uram_blocks
-from bapipe_hls._fpga.parts import Cost
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.isa import Unit
+from bapipe_hls._fpga.shape import EngineShape, Extras
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.engine import breakdown, logic_of
+from bapipe_hls._fpga.units.memories import bank_depth, bram18_blocks, geometry, uram_blocks
+from bapipe_hls._fpga.units.parts import Cost
 from bapipe_hls._ir.primitive import NARROW_OPS, Op
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import known_boards
 from bapipe_hls._cluster.cluster_spec import parse_cluster
-from bapipe_hls._fpga.extras import Extras
+from bapipe_hls._fpga.shape import Extras
 from bapipe_hls._planner import costs as costs_module
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.costs import RangeCosts

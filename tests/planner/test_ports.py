@@ -7,7 +7,7 @@ from torch import nn
 
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._codegen.manifest import manifest_of
-from bapipe_hls._fpga.timing import FULL_PACE
+from bapipe_hls._fpga.units.movers import FULL_PACE
 from bapipe_hls._planner.allocation import allocated_bytes
 from bapipe_hls._planner.ports import dram_pace, link_pace
 from bapipe_host.board import BoardStage

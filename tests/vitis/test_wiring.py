@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from bapipe_hls._cluster.catalogue import device_from, known_boards
-from bapipe_hls._codegen.scripts import board_scripts
-from bapipe_hls._codegen.wiring import wire
+from bapipe_hls._codegen.wiring import board_scripts, wire
 from bapipe_hls._errors import InputError
 from bapipe_host.manifest import Receiver
 

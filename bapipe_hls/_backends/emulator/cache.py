@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from bapipe_hls._codegen.rendering import Files
-from bapipe_hls._codegen.sources import digest_of
+from bapipe_hls._codegen.sources import Files, digest_of
 from bapipe_hls._errors import InputError
 
 _SEAL_BYTES = hashlib.sha256().digest_size

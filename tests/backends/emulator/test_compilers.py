@@ -11,9 +11,9 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._backends.emulator.compiler import build_all, find_compiler
 from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
+from bapipe_hls._codegen.golden import trial_for
 from bapipe_hls._codegen.manifest import manifest_of
-from bapipe_hls._codegen.trial import trial_for
-from bapipe_hls._verify.exercise import Exercise
+from bapipe_hls._verify.comparison import Exercise
 from bapipe_hls._verify.fast_build import fast_build_faults
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data

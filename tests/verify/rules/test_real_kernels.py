@@ -9,7 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._fpga.shape import ADDER_KINDS
-from bapipe_hls._verify.synthesis import check_sources
+from bapipe_hls._verify.rules.checks import check_sources
 from support import models, sequences
 from support.designs import even_cuts, forced_plan, sources_of
 from support.kernels import amd_headers

@@ -1,13 +1,12 @@
 """Maps, reductions and moves as instructions for the vector unit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bapipe_hls._fpga.instructions import LEVELS, Instruction, Loop, Read, Track, Unit
-from bapipe_hls._fpga.loops import Tracks, check_depth, split_rows
+from bapipe_hls._fpga.isa import LEVELS, Instruction, Loop, Read, Track, Unit, points
 from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._fpga.timing import busy_block_cycles, vector_iterations
+from bapipe_hls._fpga.units.cursors import Tracks, check_depth, split_rows
 from bapipe_hls._ir.primitive import Access, Primitive, along
 from bapipe_hls._ir.views import Home
 
@@ -83,3 +82,22 @@ def _blocked(
         return instruction
     distance = REUSE_DISTANCE + base.folds - 1  # the first fold reads, and the last writes
     return replace(instruction, idle=max(0, distance - busy_block_cycles(instruction)))
+
+
+def _point_cycles(reads: Sequence[Read], output: bool) -> int:
+    fetched = sum(read.from_band for read in reads)
+    return max(fetched, len(reads) - fetched + output, 1)
+
+
+def busy_block_cycles(instruction: Instruction, reads_output: bool = False) -> int:
+    reads = [operand for operand in instruction.operands if isinstance(operand, Read)]
+    each_point = _point_cycles([read for read in reads if read.each_point], reads_output)
+    rows = points(instruction.rows)
+    folding = rows * (instruction.folds - 1)
+    return _point_cycles(reads, reads_output) + (rows - 1) * each_point + folding
+
+
+def vector_iterations(instruction: Instruction) -> int:
+    later = (points(instruction.sums) - 1) * (busy_block_cycles(instruction) + instruction.idle)
+    first = busy_block_cycles(instruction, instruction.in_place)
+    return points(instruction.outer) * (first + later)

@@ -1,5 +1,7 @@
 """What each small part of a kernel costs. `docs/resources.md` gives the sources."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from bapipe_hls._ir.primitive import Op
@@ -46,3 +48,10 @@ NARROW = {
     Op.TRUNCATE: Cost(0, 200, 200),
     Op.DROPOUT: Cost(14, 600, 700),
 }
+
+Count = tuple[float, Cost]
+
+
+def total(counts: Iterable[Count]) -> Cost:
+    scaled = [[count * amount for amount in cost] for count, cost in counts]
+    return Cost(*(math.ceil(sum(amounts)) for amounts in zip((0, 0, 0), *scaled, strict=True)))

@@ -4,58 +4,20 @@ A pipelined loop takes its iterations plus its depth. The checked emulation coun
 by running the loops, and `bapipe verify` holds the two equal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._fpga import shape as depths
-from bapipe_hls._fpga.array_timing import array_cycles
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.instructions import Instruction, Read, Unit, entry_count, points
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.memories import bram18_blocks
+from bapipe_hls._fpga.units.parts import Count, total
+from bapipe_hls._resources import Resources
 
 Cycles = TypeVar("Cycles", int, NDArray[np.int64])
 FULL_PACE = 256  # a beat in every cycle
-
-
-def _point_cycles(reads: Sequence[Read], output: bool) -> int:
-    fetched = sum(read.from_band for read in reads)
-    return max(fetched, len(reads) - fetched + output, 1)
-
-
-def busy_block_cycles(instruction: Instruction, reads_output: bool = False) -> int:
-    reads = [operand for operand in instruction.operands if isinstance(operand, Read)]
-    each_point = _point_cycles([read for read in reads if read.each_point], reads_output)
-    rows = points(instruction.rows)
-    folding = rows * (instruction.folds - 1)
-    return _point_cycles(reads, reads_output) + (rows - 1) * each_point + folding
-
-
-def vector_iterations(instruction: Instruction) -> int:
-    later = (points(instruction.sums) - 1) * (busy_block_cycles(instruction) + instruction.idle)
-    first = busy_block_cycles(instruction, instruction.in_place)
-    return points(instruction.outer) * (first + later)
-
-
-def fetch_cycles(instruction: Instruction) -> int:
-    return entry_count(instruction) + depths.FETCH_DEPTH
-
-
-def run_cycles(instruction: Instruction, shape: EngineShape, extras: Extras) -> int:
-    match instruction.unit:
-        case Unit.VECTOR:
-            return vector_iterations(instruction) + extras.vector_depth
-        case Unit.ARRAY:
-            return array_cycles(instruction, shape)
-        case Unit.LOOKUP:
-            row = points(instruction.rows) * (1 + instruction.in_place)
-            return points(instruction.outer) * (1 + row + 2 * depths.LOOKUP_DEPTH)
-
-
-def instruction_cycles(instruction: Instruction, shape: EngineShape, extras: Extras) -> int:
-    return fetch_cycles(instruction) + run_cycles(instruction, shape, extras)
 
 
 class Paces(NamedTuple):
@@ -96,3 +58,29 @@ def phase_cycles(
     full = np.maximum(np.maximum(filling, draining), bank)
     between = np.where(bands == 1, engine, filling + (bands - 2) * full + draining)
     return reading + between + writing + depths.PHASE_DEPTH
+
+
+_LINK_LANES = 16
+_STAGE_ARGUMENTS, _RECEIVER_ARGUMENTS = 11, 6  # in 32-bit words
+
+
+def _beside_a_stage(counts: Iterable[Count], buffer_depths: Iterable[int]) -> Resources:
+    dsp, lut, _ = total(counts)
+    return Resources(dsp, lut, sum(int(bram18_blocks(depth, 512)) for depth in buffer_depths), 0)
+
+
+def control_port(words: int) -> list[Count]:
+    """The reported one has a pointer, which is two words of arguments."""
+    return [(1, parts.AXI_CONTROL), (words - 2, parts.ARGUMENT)]
+
+
+# The writer's loop for its links, which chooses among at most four words of a band.
+SENDER = _beside_a_stage([(1, parts.MOVER), (_LINK_LANES, parts.READ_LANE[4])], [])
+# A link's FIFO of 32 words, and a receiver kernel with its port's buffer.
+_RECEIVING = [(_LINK_LANES + 1, parts.DELAY), (1, parts.MOVER), *control_port(_RECEIVER_ARGUMENTS)]
+RECEIVER = _beside_a_stage([*_RECEIVING, (1, parts.AXI_PORT)], [512])
+NARROW_RECEIVER = _beside_a_stage(
+    [*_RECEIVING, (1 / 2, parts.AXI_PORT), (_LINK_LANES / 2, parts.CHOICE)], [512]
+)
+# One AuroraFlow core, with the FIFOs that its README gives for receiving and sending.
+AURORA = _beside_a_stage([(1, parts.AURORA_CORE)], [1024, 128])

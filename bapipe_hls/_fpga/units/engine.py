@@ -1,25 +1,24 @@
 """Estimates a whole kernel's DSPs, LUTs and flip-flops, by counting its parts."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from bapipe_hls._fpga import parts
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.instructions import LEVELS, Unit
-from bapipe_hls._fpga.memories import bram18_blocks, geometry
-from bapipe_hls._fpga.parts import Cost
-from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape
+from bapipe_hls._fpga import shape as depths
+from bapipe_hls._fpga.isa import LEVELS, Instruction, Unit, entry_count, points
+from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape, Extras
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.array import array_cycles
+from bapipe_hls._fpga.units.memories import geometry
+from bapipe_hls._fpga.units.movers import control_port
+from bapipe_hls._fpga.units.parts import Cost, total
+from bapipe_hls._fpga.units.vector import vector_iterations
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._ir.views import ceil_div, round_up
-from bapipe_hls._resources import Resources
 
 _Count = tuple[float, Cost]  # a lane of 16 bits counts as half of a float's
 # The tracks in use in each of a unit's cursors. A cursor's counters count as one more.
 _ARRAY_TRACKS, _VECTOR_TRACKS, _LOOKUP_TRACKS = (6, 5, 5), (7, 7, 7), (4, 4)
-_LINK_LANES = 16
-_STAGE_ARGUMENTS, _RECEIVER_ARGUMENTS = 11, 6  # in 32-bit words
 
 
 class Logic(NamedTuple):
@@ -27,48 +26,21 @@ class Logic(NamedTuple):
     lut: int
 
 
-def _total(counts: Iterable[_Count]) -> Cost:
-    scaled = [[count * amount for amount in cost] for count, cost in counts]
-    return Cost(*(math.ceil(sum(amounts)) for amounts in zip((0, 0, 0), *scaled, strict=True)))
-
-
-def _beside_a_stage(counts: Iterable[_Count], buffer_depths: Iterable[int]) -> Resources:
-    dsp, lut, _ = _total(counts)
-    return Resources(dsp, lut, sum(int(bram18_blocks(depth, 512)) for depth in buffer_depths), 0)
-
-
-def _control_port(words: int) -> list[_Count]:
-    """The reported one has a pointer, which is two words of arguments."""
-    return [(1, parts.AXI_CONTROL), (words - 2, parts.ARGUMENT)]
-
-
-# The writer's loop for its links, which chooses among at most four words of a band.
-SENDER = _beside_a_stage([(1, parts.MOVER), (_LINK_LANES, parts.READ_LANE[4])], [])
-# A link's FIFO of 32 words, and a receiver kernel with its port's buffer.
-_RECEIVING = [(_LINK_LANES + 1, parts.DELAY), (1, parts.MOVER), *_control_port(_RECEIVER_ARGUMENTS)]
-RECEIVER = _beside_a_stage([*_RECEIVING, (1, parts.AXI_PORT)], [512])
-NARROW_RECEIVER = _beside_a_stage(
-    [*_RECEIVING, (1 / 2, parts.AXI_PORT), (_LINK_LANES / 2, parts.CHOICE)], [512]
-)
-# One AuroraFlow core, with the FIFOs that its README gives for receiving and sending.
-AURORA = _beside_a_stage([(1, parts.AURORA_CORE)], [1024, 128])
-
-
 @cache
 def logic_of(shape: EngineShape, extras: Extras) -> Logic:
     """Flip-flops are left out: a test shows that DSPs or LUTs always run out first."""
-    dsp, lut, _ = _total((1, cost) for cost in breakdown(shape, extras).values())
+    dsp, lut, _ = total((1, cost) for cost in breakdown(shape, extras).values())
     return Logic(dsp, lut)
 
 
 def breakdown(shape: EngineShape, extras: Extras) -> dict[str, Cost]:
     return {
-        "multipliers": _total(_multipliers(shape)),
-        "array's feed": _total(_feed(shape)),
-        "vector unit": _total([*_vector_lanes(shape), *_narrow_unit(extras)]),
-        "memory ports": _total(_memory_ports(shape, extras)),
-        "control": _total(_control(shape, extras)),
-        "DRAM ports": _total(_dram_ports(shape, extras)),
+        "multipliers": total(_multipliers(shape)),
+        "array's feed": total(_feed(shape)),
+        "vector unit": total([*_vector_lanes(shape), *_narrow_unit(extras)]),
+        "memory ports": total(_memory_ports(shape, extras)),
+        "control": total(_control(shape, extras)),
+        "DRAM ports": total(_dram_ports(shape, extras)),
     }
 
 
@@ -179,9 +151,28 @@ def _dram_ports(shape: EngineShape, extras: Extras) -> Iterator[_Count]:
     """A narrower port is taken to shrink, down to 64 bits. Each mover has a loop for the host's
     buffer and one for the stage's own, and each loop its way into the bands."""
     yield max(32 * shape.beat_lanes, 64) / parts.AXI_PORT_BITS, parts.AXI_PORT
-    yield from _control_port(_STAGE_ARGUMENTS)
+    yield from control_port(11)
     band = geometry(shape, "fetched", extras)
     parcel = max(shape.beat_lanes, band.word_values)
     yield 4, parts.MOVER
     yield _next_up(parts.READ_LANE, band.banks, 2 * parcel)
     yield 2 * parcel, parts.CHOICE  # a parcel goes to every bank, and only their enables differ
+
+
+def fetch_cycles(instruction: Instruction) -> int:
+    return entry_count(instruction) + depths.FETCH_DEPTH
+
+
+def run_cycles(instruction: Instruction, shape: EngineShape, extras: Extras) -> int:
+    match instruction.unit:
+        case Unit.VECTOR:
+            return vector_iterations(instruction) + extras.vector_depth
+        case Unit.ARRAY:
+            return array_cycles(instruction, shape)
+        case Unit.LOOKUP:
+            row = points(instruction.rows) * (1 + instruction.in_place)
+            return points(instruction.outer) * (1 + row + 2 * depths.LOOKUP_DEPTH)
+
+
+def instruction_cycles(instruction: Instruction, shape: EngineShape, extras: Extras) -> int:
+    return fetch_cycles(instruction) + run_cycles(instruction, shape, extras)

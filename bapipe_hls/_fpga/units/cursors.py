@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._fpga.instructions import LEVELS, Loop, Nest, Track, points
+from bapipe_hls._fpga.isa import LEVELS, Loop, Nest, Track, points
 from bapipe_hls._ir.primitive import Index, Primitive
 from bapipe_hls._ir.views import ceil_div, divisors
 

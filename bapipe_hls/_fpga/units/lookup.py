@@ -1,7 +1,7 @@
 """Lookups, and their gradients, as instructions for the lookup unit."""
 
-from bapipe_hls._fpga.instructions import Instruction, Track, Unit
-from bapipe_hls._fpga.loops import Tracks, check_depth
+from bapipe_hls._fpga.isa import Instruction, Track, Unit
+from bapipe_hls._fpga.units.cursors import Tracks, check_depth
 from bapipe_hls._ir.primitive import Primitive, along
 
 

@@ -10,8 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bapipe_hls._fpga.extras import Extras
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import EngineShape, Extras
 from bapipe_hls._resources import Resources
 
 Counts = NDArray[np.int64]
