@@ -19,7 +19,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
-from bapipe_hls._backends.boards.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._schedules.simulator import StageTimes, timeline
 
 CARDS, WIDTH, SAMPLES, LANES = 4, 8, 2, 4  # small, as emulated cards share the host's cores

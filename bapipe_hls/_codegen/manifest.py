@@ -35,25 +35,27 @@ def _batchnorm_port(design: Design) -> host.BatchNormPort | None:
     if not network.trains_batchnorm:
         return None
     offsets = design.kernels[0].program.layout.mail["forward"].from_host.offsets
-    unread = host.Placement(0, [0], [1])
+    unread = host.TensorLayout(0, [0], [1])
     placement = _placement(shares, offsets) if shares and shares.buffer in offsets else unread
     return host.BatchNormPort(placement, network.graph.needs_pairs)
 
 
-def _placement(view: View, offsets: Mapping[Buffer, int]) -> host.Placement:
-    return host.Placement(offsets[view.buffer] + view.offset, list(view.shape), list(view.strides))
+def _placement(view: View, offsets: Mapping[Buffer, int]) -> host.TensorLayout:
+    return host.TensorLayout(
+        offsets[view.buffer] + view.offset, list(view.shape), list(view.strides)
+    )
 
 
 def _ports(design: Design) -> host.Ports:
     network = design.network
     first, last = (design.kernels[end].program.layout.mail for end in (0, -1))
 
-    def as_data(view: View, port: Port, message: Message) -> host.Placement:
+    def as_data(view: View, port: Port, message: Message) -> host.TensorLayout:
         squeezed = view.reshaped((view.shape[0], *port.data_shape), network.lanes)
         assert squeezed
         return _placement(squeezed, message.offsets)
 
-    def placed(way: Pass, routine: str) -> dict[str, host.Placement]:
+    def placed(way: Pass, routine: str) -> dict[str, host.TensorLayout]:
         ports, received = network.graph.inputs, first[routine].from_host
         return {
             name: replace(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Protocol
 
-from bapipe_hls._executor.worker import Worker
+from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_hls._schedules.actions import COMPUTE, PASS_OF, RECEIVES, SENDS, Action, Kind
 from bapipe_host.packing import Array
 from bapipe_host.stage import LinkClosedError
@@ -81,7 +81,7 @@ class Walk:
     def _link(self, sender: int, receiver: int) -> Link | None:
         return self._links.get((self._stage + sender, self._stage + receiver))
 
-    def run(self, actions: Sequence[Action], feeder: Worker | None) -> None:
+    def run(self, actions: Sequence[Action], feeder: TaskThread | None) -> None:
         """A `feeder` runs ahead, so that messages reach the device while it computes."""
         if feeder is None:
             for action in actions:

@@ -5,7 +5,7 @@
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -13,16 +13,17 @@ import numpy as np
 
 from bapipe_hls._executor.backend import Prediction, Report, Tensors
 from bapipe_hls._executor.batch import Batch, micro_batches_in
-from bapipe_hls._executor.crew import Crew, Place
 from bapipe_hls._executor.executor import Links, Walk
 from bapipe_hls._executor.peers import Peers
+from bapipe_hls._executor.stage_threads import Place, StageThreads
 from bapipe_hls._executor.state import StageStates
-from bapipe_hls._executor.timeline import logged_times, measured_events
+from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._ir.optimizers import step_scalars
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
-from bapipe_hls._schedules.simulator import Event
+from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array, put_samples, window
+from bapipe_host.stage import StageDriver, Times
 
 
 def _flagged(messages: Sequence[Array]) -> list[int]:
@@ -40,7 +41,7 @@ class Pipeline(StageStates):
         peers: Peers | None = None,
         held: ExitStack | None = None,
     ) -> None:
-        super().__init__(manifest, Crew(manifest, devices, peers))
+        super().__init__(manifest, StageThreads(manifest, devices, peers))
         self.samples = manifest.batch // manifest.micro_batches
         self.writes_files = peers is None or peers.rank.number == 0
         self._manifest, self._ports, self._peers, self._held = manifest, manifest.ports, peers, held
@@ -55,7 +56,7 @@ class Pipeline(StageStates):
         self._step_start = time.perf_counter()
 
     def close(self) -> None:
-        self._crew.close()
+        self._threads.close()
         if self._held:
             self._held.close()
 
@@ -63,8 +64,8 @@ class Pipeline(StageStates):
         return any(self._peers.exchange(b"1" * flag)) if self._peers else flag
 
     def events(self) -> list[Event]:
-        drivers = self._crew.drivers
-        logs = self._crew.run(lambda index, _: logged_times(drivers[index], self._step_start))
+        drivers = self._threads.drivers
+        logs = self._threads.run(lambda index, _: logged_times(drivers[index], self._step_start))
         return measured_events(self._manifest, logs, self._replicated)
 
     def accumulate(self, batch: Batch, seed: int) -> Report:
@@ -78,14 +79,14 @@ class Pipeline(StageStates):
         submit = partial(self._submit, parts, seed)
 
         def run(index: int, links: Links) -> Array:
-            stage = self._crew.drivers[index]
+            stage = self._threads.drivers[index]
             stage.run("clear")
             stage.listen(("forward", "backward"), count)
             walk = Walk(index, links, partial(submit, index), stage.collect)
-            walk.run(lists[index], self._crew.feeders.get(index))
+            walk.run(lists[index], self._threads.feeders.get(index))
             return stage.run("report")
 
-        reports = self._crew.run(run)
+        reports = self._threads.run(run)
         return Report(sum(float(report[0]) for report in reports), _flagged(reports))
 
     def _submit(
@@ -114,7 +115,7 @@ class Pipeline(StageStates):
                 put_samples(message, self._ports.targets, part.targets)
                 put_samples(message, self._ports.target_weights, weights)
                 window(message, self._ports.target_weights)[len(part) :] = 0
-        self._crew.drivers[index].submit(kind.value, message, micro_batch, seed)
+        self._threads.drivers[index].submit(kind.value, message, micro_batch, seed)
 
     def step_optimizer(self, lr: float, weight_decay: float, step: int) -> list[int]:
         return self.update(step_scalars(self._manifest.optimizer, lr, weight_decay, step))
@@ -142,7 +143,7 @@ class Pipeline(StageStates):
         none = np.empty((0, *placement.shape[1:]), np.float32)
 
         def submit(index: int, _: Kind, micro_batch: int, message: Array | None) -> None:
-            stage = self._crew.drivers[index]
+            stage = self._threads.drivers[index]
             if index == 0:
                 message = self._images[0].blank_message("predict")
                 for name, place in self._ports.prediction_inputs.items():
@@ -151,7 +152,7 @@ class Pipeline(StageStates):
             stage.submit("predict", message, slot)
 
         def run(passes: list[Action], index: int, links: Links) -> Array:
-            stage, outputs = self._crew.drivers[index], [none]
+            stage, outputs = self._threads.drivers[index], [none]
 
             def collect() -> Array:
                 result = stage.collect()
@@ -162,11 +163,52 @@ class Pipeline(StageStates):
             actions = list(with_transfers(passes, index, last + 1)) if index <= last else []
             stage.listen(("predict",), len(passes))
             Walk(index, links, partial(submit, index), collect).run(
-                actions, self._crew.feeders.get(index)
+                actions, self._threads.feeders.get(index)
             )
             return np.concatenate(outputs)
 
         passes = [Action(Kind.FORWARD, m) for m in range(len(runs))]
         starts = range(0, len(passes), self._per_round)
-        rounds = (self._crew.run(partial(run, passes[at : at + self._per_round])) for at in starts)
+        rounds = (
+            self._threads.run(partial(run, passes[at : at + self._per_round])) for at in starts
+        )
         return np.concatenate([none, *(results[last] for results in rounds)])[:total]
+
+
+_MESSAGES = {"forward": ("activation", 1), "backward": ("gradient", -1)}  # and their direction
+
+
+def logged_times(driver: StageDriver, start: float) -> Array:
+    """For each row of the action table, its Times from `start`; NaN if it has not run since."""
+    never = Times(*[np.nan] * len(Times._fields))
+    times: Array = np.array([driver.log.get(action, never) for action in driver.manifest.actions])
+    times -= start
+    times[times[:, -1] < 0] = np.nan
+    return times
+
+
+def measured_events(manifest: Manifest, logs: Sequence[Array], replicated: bool) -> list[Event]:
+    events = []
+    for index, (stage, log) in enumerate(zip(manifest.stages, logs, strict=True)):
+        others = () if replicated else range(len(manifest.stages))
+        relayed = set(others) - {receiver.sender for receiver in stage.receivers}
+        for action, row in zip(stage.actions, log.tolist(), strict=True):
+            times = Times(*row)
+            if np.isnan(times.started) or action.name == "predict":
+                continue
+            micro_batch = action.micro_batch if action.name in PASSES else None
+            events.append(Event(action.name, micro_batch, index, None, *times[2:4]))
+            if action.name in _MESSAGES and times.offered < times.started:  # a board
+                events += _transfers(events[-1], times, relayed, action.values_in > 0)
+    return events
+
+
+def _transfers(call: Event, times: Times, relayed: set[int], takes: bool) -> Iterator[Event]:
+    """A message through the host is two hops: down from one board, and up to the next."""
+    name, direction = _MESSAGES[call.name]
+    sender, receiver = call.stage - direction, call.stage + direction
+    if takes:
+        name_in, source = (name, sender) if sender in relayed else ("input", HOST)
+        yield Event(name_in, call.micro_batch, call.stage, source, times.offered, times.uploaded)
+    if receiver in relayed:
+        yield Event(name, call.micro_batch, receiver, call.stage, times.finished, times.downloaded)

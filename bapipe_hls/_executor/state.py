@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from bapipe_hls._executor.backend import Tensors
-from bapipe_hls._executor.crew import Crew
+from bapipe_hls._executor.stage_threads import StageThreads
 from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_host.manifest import Manifest
@@ -32,8 +32,8 @@ def _laid_over(tensors: dict[str, Array], copies: _Held) -> dict[str, Array]:
 
 
 class StageStates:
-    def __init__(self, manifest: Manifest, crew: Crew) -> None:
-        self._crew, self._moments = crew, MOMENTS[manifest.optimizer]
+    def __init__(self, manifest: Manifest, threads: StageThreads) -> None:
+        self._threads, self._moments = threads, MOMENTS[manifest.optimizer]
         self._images = list(map(StageImages, manifest.stages))
         self._loaded: Tensors = {}
         self._uses = _summed((x, np.ones(())) for stage in self._images for x in stage.trained)
@@ -47,8 +47,10 @@ class StageStates:
         self._merged: Tensors = {}  # what those copies hold between steps
 
     def _each(self, action: str, message: Callable[[int], Array] | None = None) -> list[Array]:
-        drivers = self._crew.drivers
-        return self._crew.run(lambda i, _: drivers[i].run(action, message(i) if message else None))
+        drivers = self._threads.drivers
+        return self._threads.run(
+            lambda i, _: drivers[i].run(action, message(i) if message else None)
+        )
 
     def _trained(self, pools: Iterable[Array]) -> Iterator[tuple[CopyMap, Array]]:
         for stage, pool in zip(self._images, pools, strict=True):

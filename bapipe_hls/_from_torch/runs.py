@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from bapipe_hls._backends.torch.call import Mode
 from bapipe_hls._backends.torch.copies import pieces_of
-from bapipe_hls._backends.torch.job import net_of
+from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.spec import net_spec
 from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import State
 from bapipe_hls._from_torch.module import Example, borrowed
@@ -148,7 +148,7 @@ def samples_first(tensor: Tensor, port: Port) -> Tensor:
 
 
 def _stage(graph: Graph) -> Stage:
-    net = net_of(graph, Recipe(1, "fp32", "sgd", "mse"), autocast=False)
+    net = net_spec(graph, Recipe(1, "fp32", "sgd", "mse"), autocast=False)
     return Stage(net, range(len(graph.layers)), torch.device("cpu"))
 
 

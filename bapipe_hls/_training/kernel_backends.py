@@ -46,7 +46,7 @@ def _open_pynq(plan: Plan, options: Options) -> Backend:
 
 def _join(seconds: float, names: list[str]) -> Peers:
     try:
-        from bapipe_hls._backends.torch.host_links import TorchrunPeers
+        from bapipe_hls._backends.torch.ranks.host_links import TorchrunPeers
     except ImportError as error:
         raise InputError(
             f"Several processes talk through torch ({error}). Install bapipe-hls[torch]."

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.backend import TorchBackend
-from bapipe_hls._backends.torch.gauges import Memory
+from bapipe_hls._backends.torch.profiling.gauges import Memory
 from bapipe_hls._backends.torch.runner import Runner
 
 _following: list[tuple[Memory, ExitStack]] = []  # in each rank, between the two calls

@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch.profiling import measure
+from bapipe_hls._backends.torch.profiling.profiler import measure
 from bapipe_hls._planner.gpu.measured import write_measurements
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._planner.subjects import graph_for

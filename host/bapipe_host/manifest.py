@@ -15,7 +15,7 @@ class ManifestError(ValueError):
 
 
 @dataclass(frozen=True)
-class Placement:
+class TensorLayout:
     """Where a tensor lies in a message or in the state memory."""
 
     offset: int
@@ -41,13 +41,13 @@ class ParameterCopy:
     role: str
     shape: list[int]  # in the model; `steps` lead from there to the placement's shape
     steps: list[Rearrangement]
-    placement: Placement
+    placement: TensorLayout
     momentum: float  # the share of a running statistic that a micro-batch leaves, or else 1
 
 
 @dataclass(frozen=True)
 class Constant:
-    placement: Placement
+    placement: TensorLayout
     values: list[float]
 
 
@@ -100,11 +100,11 @@ class StageManifest:
 class Ports:
     """What the host adds to the first and last stages' messages, and takes from them."""
 
-    training_inputs: dict[str, Placement]
-    targets: Placement
-    target_weights: Placement
-    prediction_inputs: dict[str, Placement]
-    prediction: Placement
+    training_inputs: dict[str, TensorLayout]
+    targets: TensorLayout
+    target_weights: TensorLayout
+    prediction_inputs: dict[str, TensorLayout]
+    prediction: TensorLayout
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class BatchNormPort:
 
     # In the first stage's `forward` message: one over the number of real samples, or 0 for padding.
     # It is empty where the kernels read none, as in micro-batches of one sample.
-    shares: Placement
+    shares: TensorLayout
     needs_pairs: bool  # a lone sample would give some BatchNorm one value a channel
 
 

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bapipe_host.manifest import ParameterCopy, Placement
+from bapipe_host.manifest import ParameterCopy, TensorLayout
 
 Array = NDArray[Any]
 
 
-def window(flat: Array, placement: Placement) -> Array:
+def window(flat: Array, placement: TensorLayout) -> Array:
     """The tensor as a writable view of `flat`. NumPy refuses one that does not fit in it."""
     size = flat.itemsize
     strides = [stride * size for stride in placement.strides]
     return np.ndarray(placement.shape, flat.dtype, flat.data, placement.offset * size, strides)
 
 
-def put_samples(flat: Array, placement: Placement, samples: Array) -> None:
+def put_samples(flat: Array, placement: TensorLayout, samples: Array) -> None:
     """A short micro-batch repeats its first sample, as zeros may be outside a model's domain."""
     if placement.bf16:
         flat, samples = flat.view("<u2"), bf16_bits(samples)
@@ -38,7 +38,7 @@ def bf16_bits(values: Array) -> Array:
     return np.asarray((bits + np.where(np.isfinite(values), np.uint32(0x8000), 0)) >> 16, "<u2")
 
 
-def _as_windows(samples: Array, placement: Placement) -> Array:
+def _as_windows(samples: Array, placement: TensorLayout) -> Array:
     (stride, dilation, before), (count, taps) = placement.windows, placement.shape[-2:]
     positions = stride * np.arange(count)[:, None] + dilation * np.arange(taps) - before
     inside = (positions >= 0) & (positions < samples.shape[-1])

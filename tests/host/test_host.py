@@ -5,7 +5,7 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
-from bapipe_host.manifest import ManifestError, Placement, parse_manifest
+from bapipe_host.manifest import ManifestError, TensorLayout, parse_manifest
 from bapipe_host.packing import window
 from bapipe_host.stage import StageDriver
 from support.designs import forced_plan, sources_of
@@ -35,6 +35,6 @@ def test_a_message_of_the_wrong_length_never_reaches_the_kernel(manifest):
 
 
 def test_a_placement_cannot_leave_its_message():
-    assert window(np.arange(8), Placement(1, [2, 2], [4, 1])).tolist() == [[1, 2], [5, 6]]
+    assert window(np.arange(8), TensorLayout(1, [2, 2], [4, 1])).tolist() == [[1, 2], [5, 6]]
     with pytest.raises((TypeError, ValueError), match="buffer"):
-        window(np.arange(8), Placement(3, [2, 2], [4, 1]))
+        window(np.arange(8), TensorLayout(3, [2, 2], [4, 1]))

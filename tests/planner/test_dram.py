@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._backends.boards.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._planner import allocation
 from bapipe_hls._planner.allocation import allocated_bytes, buffer_bytes

@@ -8,7 +8,7 @@ from unittest import mock
 from torch import distributed
 
 from bapipe_hls import _ir
-from bapipe_hls._backends.torch.host_links import TorchrunPeers
+from bapipe_hls._backends.torch.ranks.host_links import TorchrunPeers
 from bapipe_hls._errors import RunError
 
 
@@ -20,22 +20,24 @@ def also_find_rules_in(_, folder):
     _ir.__path__.append(folder)
 
 
-def _peers(world, seconds):
+def _peers(context, seconds):
     """As if torchrun had started these ranks."""
-    with mock.patch("bapipe_hls._backends.torch.host_links.own_rank", return_value=world.rank):
+    with mock.patch(
+        "bapipe_hls._backends.torch.ranks.host_links.own_rank", return_value=context.rank
+    ):
         return TorchrunPeers(60, seconds, ["first", "second", "third"])
 
 
-def exchanged(world, rounds):
-    with closing(_peers(world, 60)) as peers:
-        return [peers.exchange(contents[world.rank.number]) for contents in rounds]
+def exchanged(context, rounds):
+    with closing(_peers(context, 60)) as peers:
+        return [peers.exchange(contents[context.rank.number]) for contents in rounds]
 
 
-def exchange_without_the_second(world):
-    with closing(_peers(world, 0.3)) as peers:
+def exchange_without_the_second(context):
+    with closing(_peers(context, 0.3)) as peers:
         peers.exchange(b"")
         try:
-            if world.rank.number == 0:
+            if context.rank.number == 0:
                 peers.exchange(b"")
         except RunError as error:
             return str(error)
@@ -43,7 +45,7 @@ def exchange_without_the_second(world):
             distributed.barrier()
 
 
-def pipelining_gradients(world, case, kind, cuts, micro_batches):
+def pipelining_gradients(context, case, kind, cuts, micro_batches):
     """`case` comes pickled, as a pipe would share a tensor's memory, which only a child can."""
     from torch_race import baselines  # torch's pipelining takes seconds to import
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._backends.boards.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._cli.training import Settings, run_training
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources

@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 
 from bapipe_hls._backends.torch.backend import TorchBackend
-from bapipe_hls._backends.torch.wire import decoded, encoded
-from bapipe_hls._backends.torch.workers import Workers
-from bapipe_hls._backends.torch.world import World
+from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.ranks.local import LocalRanks
+from bapipe_hls._backends.torch.ranks.wire import decoded, encoded
 from bapipe_hls._cli.main import main
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.backend import Options
@@ -25,7 +25,7 @@ from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._training.data import checked_batch
 
 
-class KeptWorkers(Workers):
+class KeptRanks(LocalRanks):
     """Starting ranks takes seconds, so these outlive a backend."""
 
     def run(self, task_for, names, what):
@@ -47,13 +47,13 @@ class OwnRank:
 
     def __init__(self, total):
         assert total == 1
-        self.total, self._world = total, World(Rank())
+        self.total, self._context = total, RankContext(Rank())
 
     def run(self, task_for, names, what):
-        return [task_for(0)(self._world)]
+        return [task_for(0)(self._context)]
 
     def close(self, freeing):
-        freeing(self._world)
+        freeing(self._context)
 
 
 def torch_plan(

@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._executor.crew import Crew
 from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.stage_threads import StageThreads
 from bapipe_hls._training import keeping, signals
 from bapipe_hls._training.checkpoint import read_checkpoint
 from support.designs import forced_plan
@@ -72,7 +72,7 @@ def at_update(number, fault):
 
 
 def die(_):
-    Crew.run = mock.Mock(side_effect=bp.RunError("The board is gone."))
+    StageThreads.run = mock.Mock(side_effect=bp.RunError("The board is gone."))
 
 
 def exhaust(_):

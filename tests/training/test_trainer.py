@@ -9,7 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._demo import digits
-from bapipe_hls._executor import crew
+from bapipe_hls._executor import stage_threads
 from support import models
 from support.autograd import accumulate, assert_match, pipeline_gradients, random_data
 from support.designs import checked, forced_plan, interpreted
@@ -192,7 +192,7 @@ def test_a_failing_stage_does_not_hang_the_others(plan, failing):
         raise OSError("the board is gone")
 
     with interpreted(plan) as pipeline:
-        pipeline._crew.drivers[failing]._device.call = call
+        pipeline._threads.drivers[failing]._device.call = call
         with pytest.raises(OSError, match="the board is gone"):
             pipeline_gradients(pipeline, plan, *mlp_data(4))
 
@@ -202,7 +202,7 @@ def test_ctrl_c_over_stream_links_leaves_the_weights_and_says_how_to_go_on(tmp_p
     plan = bp.load_plan(demo_plan(tmp_path, tmp_path, schedule="1f1b-as", cluster="u250"))
     batch = digits.digits()[0][:16]
     x, y = batch.inputs, batch.targets
-    ctrl_c = mock.patch.object(crew, "wait", side_effect=KeyboardInterrupt)
+    ctrl_c = mock.patch.object(stage_threads, "wait", side_effect=KeyboardInterrupt)
     with bp.Trainer(plan, lr=0.1) as trainer, bp.Trainer(plan, lr=0.1) as second:
         trainer.step(x, y)
         before = trainer.state_dict()

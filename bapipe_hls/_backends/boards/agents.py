@@ -1,20 +1,191 @@
-"""Puts a plan's stages on Zynq and Kria boards, each through an agent."""
+"""An agent's process, on a board through SSH or on this machine, and the frames to and from it."""
 
+import math
+import os
+import select
+import shlex
+import signal
+import subprocess
+import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
 from bapipe_hls._backends.boards.bitstreams import checked_overlay
-from bapipe_hls._backends.boards.connection import Connection
 from bapipe_hls._backends.boards.opening import START_SECONDS, opening
 from bapipe_hls._cluster.cluster import Cluster
+from bapipe_hls._codegen.agent import agent_source
 from bapipe_hls._errors import InputError
-from bapipe_host.frames import CALL, OPENING, RESULT, Kind
+from bapipe_hls._text import ending
+from bapipe_host.board import SLICE_SECONDS, slices
+from bapipe_host.frames import (
+    CALL,
+    FRAME_MAGIC,
+    OPENING,
+    RESULT,
+    Frame,
+    FrameError,
+    Kind,
+    read_frame,
+)
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array
-from bapipe_host.stage import Times
+from bapipe_host.stage import DeviceError, LinkClosedError, Times
+
+# PYNQ's images set up their Python and XRT for login shells, and only root may load a bitstream.
+_BOARD_PYTHON = """sudo -n bash -lc 'exec python3 "$@"' python3"""
+_SSH_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ClearAllForwardings=yes")
+_BY_SIGNAL = 128  # a shell's status for a command that a signal ended is this plus its number
+_SSH_FAILED = 255
+_LONGEST_GREETING = 2**16  # that a login script may print
+_LAST_WORDS = 1000
+_EXIT_SECONDS = 2.0
+
+
+class Connection:
+    """`command` starts a Python, which is then sent the agent; or it ends in `agent.py`.
+
+    No wait for the agent is longer than `seconds` of silence.
+    """
+
+    def __init__(self, address: str | None, command: str | None, seconds: float) -> None:
+        self.seconds, self.abandoned, self._address = seconds, False, address
+        self._where = f"on {address}" if address else "on this machine"
+        self._source = b"" if str(command).rstrip("'\" ").endswith("agent.py") else agent_source()
+        line = command or _BOARD_PYTHON
+        if self._source:
+            start = f"import sys; exec(sys.stdin.buffer.read({len(self._source)}))"
+            line += f" -c {shlex.quote(start)}"
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            ssh = shlex.split(os.environ.get("BAPIPE_SSH") or "ssh")
+            # In a session of its own, so that Ctrl-C leaves it running until the run has saved.
+            self._process = subprocess.Popen(
+                [*ssh, *_SSH_OPTIONS, "--", address, line] if address else ["sh", "-c", line],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            self._errors.close()
+            raise DeviceError(
+                f"Cannot start the agent {self._where} ({error}). Install OpenSSH's client, or "
+                "name it in BAPIPE_SSH."
+            ) from None
+        assert self._process.stdin
+        assert self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
+        self._exit_deadline = math.inf
+
+    def _await(self, descriptor: int, event: int) -> None:
+        poll = select.poll()
+        poll.register(descriptor, event)
+        for _ in slices(self.seconds):
+            if self.abandoned:
+                raise LinkClosedError
+            if poll.poll(1e3 * SLICE_SECONDS):
+                return
+        raise DeviceError(
+            f"The agent {self._where} has been silent for {self.seconds:.3g} s. Check the network "
+            "and that the board is up. If it is only slow, give a longer --timeout."
+        )
+
+    def _write(self, content: bytes) -> None:
+        """If the agent has gone, the next frame from it tells why."""
+        rest = memoryview(content)
+        with suppress(BrokenPipeError):
+            while rest:
+                self._await(self._input.fileno(), select.POLLOUT)
+                rest = rest[self._input.write(rest) or 0 :]
+
+    def _read(self, count: int) -> bytes:
+        content = bytearray()
+        while len(content) < count:
+            self.await_frame()
+            if not (part := self._output.read(min(count - len(content), 2**20))):
+                raise self._ending()
+            content += part
+        return bytes(content)
+
+    def await_frame(self) -> None:
+        self._await(self._output.fileno(), select.POLLIN)
+
+    def greet(self) -> None:
+        self._write(self._source)
+        seen = b""
+        while not seen.endswith(FRAME_MAGIC) and len(seen) < _LONGEST_GREETING:
+            seen += self._read(1)
+        self.receive(Kind.HELLO, seen[-len(FRAME_MAGIC) :])
+
+    def send(self, kind: Kind, payload: bytes) -> None:
+        try:
+            self._write(Frame(kind, payload).encode())
+        except FrameError as error:
+            raise self.garbled(error) from None
+
+    def receive(self, kind: Kind, read_already: bytes = b"") -> bytes:
+        def read(count: int) -> bytes:
+            nonlocal read_already
+            start, read_already = read_already, b""
+            return start + self._read(count - len(start))
+
+        try:
+            frame = read_frame(read)
+            if frame.kind is Kind.ERROR:
+                raise DeviceError(f"{frame.payload.decode(errors='replace')} (Said {self._where}.)")
+            return frame.expect(kind)
+        except FrameError as error:
+            raise self.garbled(error) from None
+
+    def garbled(self, reason: object) -> DeviceError:
+        return DeviceError(
+            f"Cannot talk to the agent {self._where}: {reason}. Check that its `command` prints "
+            "nothing else, and that any agent.py there is from this version of bapipe-hls."
+        )
+
+    def _ending(self) -> DeviceError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        size = os.fstat(self._errors.fileno()).st_size
+        printed = os.pread(self._errors.fileno(), _LAST_WORDS, max(0, size - _LAST_WORDS)).strip()
+        said = f" It printed:\n{printed.decode(errors='replace')}" if printed else ""
+        if self._address and self._process.returncode == _SSH_FAILED:
+            return DeviceError(
+                f"The SSH connection to {self._address} failed or was dropped, or the agent there "
+                f"was killed. Check that `ssh {self._address} true` works with no question or "
+                f"password.{said}"
+            )
+        status = self._process.returncode
+        if status is None:
+            return DeviceError(f"The agent {self._where} has closed its connection.{said}")
+        if status - _BY_SIGNAL in signal.valid_signals():
+            status = _BY_SIGNAL - status
+        advice = " Check its `command` (by default it needs sudo without a password)."
+        return DeviceError(
+            f"The agent {self._where} {ending(status)}.{advice * (status >= 0)}{said}"
+        )
+
+    def hang_up(self) -> None:
+        """Tells the agent to end, and does not wait for that."""
+        self._input.close()
+        self._exit_deadline = min(self._exit_deadline, time.monotonic() + _EXIT_SECONDS)
+
+    def close(self) -> None:
+        self.hang_up()
+        try:
+            self._process.wait(self._exit_deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait(_EXIT_SECONDS)
+        self._output.close()
+        self._errors.close()
+
 
 _LOGIN_SECONDS = 20.0
 _GRACE_SECONDS = 5.0  # so that the agent's own time-out, which says more, comes first

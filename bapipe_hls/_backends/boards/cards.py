@@ -10,9 +10,9 @@ from bapipe_hls._backends.boards.bitstreams import checked_xclbin, stages_by_boa
 from bapipe_hls._backends.boards.opening import START_SECONDS, opening
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._errors import InputError
-from bapipe_hls._executor.crew import Place, stage_name
 from bapipe_hls._executor.peers import Rank
-from bapipe_hls._executor.worker import Worker
+from bapipe_hls._executor.stage_threads import Place, stage_name
+from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_host.board import SLICE_SECONDS, BoardStage, slices
 from bapipe_host.manifest import Manifest
 from bapipe_host.stage import DeviceError
@@ -57,7 +57,7 @@ def _addresses(cluster: Cluster, owners: dict[int, int], rank: Rank) -> dict[int
 
 def _programmed(address: str, xclbin: Xclbin, seconds: float) -> Card:
     """On another thread, as XRT's call has no time-out and does not heed Ctrl-C."""
-    card = Worker("programming").submit(partial(Card, address, xclbin))
+    card = TaskThread("programming").submit(partial(Card, address, xclbin))
     if not any(wait([card], SLICE_SECONDS).done for _ in slices(seconds)):
         raise DeviceError(
             f"XRT did not program the card with {xclbin.path} within {seconds:.3g} s. "

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._executor.crew import stage_name
+from bapipe_hls._executor.stage_threads import stage_name
 from bapipe_hls._planner.design import Design
 from bapipe_host.manifest import Manifest, StageManifest
 from bapipe_host.stage import DeviceError

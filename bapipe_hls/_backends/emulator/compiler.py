@@ -1,17 +1,19 @@
 """Builds a kernel's sources into a shared library, cached by digest."""
 
+import hashlib
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bapipe_hls._backends.emulator.cache import cached_library
-from bapipe_hls._codegen.sources import KernelSources
+from bapipe_hls._codegen.sources import Files, KernelSources, digest_of
 from bapipe_hls._errors import InputError, RunError
 from bapipe_hls._text import ending
 
@@ -126,3 +128,42 @@ def _build(kernel: KernelSources, checked: bool, compiler: Compiler) -> Path:
 
     recipe = {"command": shlex.join(command).encode(), "compiler": compiler.identity}
     return cached_library(kernel.files, recipe, build)
+
+
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+def _seal(library: Path, content: bytes) -> bytes:
+    return hashlib.sha256(library.name.encode() + content).digest()
+
+
+def cached_library(sources: Files, recipe: Files, build: Callable[[Path], Path]) -> Path:
+    """`build` makes it in a folder that has the sources. Any number of processes may do so at once:
+    each has a folder of its own, and puts a whole file in place."""
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(os.environ.get("BAPIPE_CACHE") or Path(base, "bapipe-hls")).absolute()
+    library = folder / f"{digest_of(sources | recipe)}.so"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if not _is_whole(library):
+                for name, content in sources.items():
+                    Path(scratch, name).parent.mkdir(exist_ok=True)
+                    Path(scratch, name).write_bytes(content)
+                built = build(Path(scratch))
+                content = built.read_bytes()
+                built.write_bytes(content + _seal(library, content))
+                built.replace(library)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep compiled kernels in {folder}: {error.strerror}. "
+            "Set BAPIPE_CACHE to a folder that you can write to."
+        ) from None
+    return library
+
+
+def _is_whole(library: Path) -> bool:
+    with suppress(OSError):
+        kept = library.read_bytes()
+        return kept[-_SEAL_BYTES:] == _seal(library, kept[:-_SEAL_BYTES])
+    return False

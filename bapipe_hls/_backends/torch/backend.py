@@ -8,34 +8,33 @@ from functools import partial
 import numpy as np
 
 from bapipe_hls._backends.torch.copies import pieces_of, ties_of, weights_of
-from bapipe_hls._backends.torch.job import job_of
-from bapipe_hls._backends.torch.launch import gpu_choices, ranks_for
-from bapipe_hls._backends.torch.runner import Copies, Outcome, Runner
-from bapipe_hls._backends.torch.timeline import events_of
-from bapipe_hls._backends.torch.walk import Feed
-from bapipe_hls._backends.torch.world import T, World
+from bapipe_hls._backends.torch.passes import Feed
+from bapipe_hls._backends.torch.ranks.context import RankContext, T
+from bapipe_hls._backends.torch.ranks.launch import gpu_choices, ranks_for
+from bapipe_hls._backends.torch.runner import Copies, Outcome, Runner, Span
+from bapipe_hls._backends.torch.spec import plan_spec
 from bapipe_hls._executor.backend import Options, Prediction, Report, Tensors
 from bapipe_hls._executor.batch import Batch, micro_batches_in
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
 from bapipe_hls._planner.plan import Plan
-from bapipe_hls._schedules.actions import micro_batches_of
+from bapipe_hls._schedules.actions import COMPUTE, RECEIVES, Kind, micro_batches_of
 from bapipe_hls._schedules.simulator import Event
 from bapipe_host.packing import Array
 
 _KEYS = itertools.count()  # under which each rank holds a backend's runner
 
 
-def _start(key: int, make: Callable[[World], Runner], world: World) -> None:
-    world.held[key] = make(world)
+def _start(key: int, make: Callable[[RankContext], Runner], context: RankContext) -> None:
+    context.held[key] = make(context)
 
 
-def _apply(key: int, call: Callable[[Runner], T], world: World) -> T:
-    return call(world.held[key])
+def _apply(key: int, call: Callable[[Runner], T], context: RankContext) -> T:
+    return call(context.held[key])
 
 
-def _drop(key: int, world: World) -> None:
-    if runner := world.held.pop(key, None):
+def _drop(key: int, context: RankContext) -> None:
+    if runner := context.held.pop(key, None):
         runner.close()
 
 
@@ -48,11 +47,11 @@ class TorchBackend:
         assert plan._graph
         self._graph: Graph = plan._graph
         chosen, self._key = plan._arrangement, next(_KEYS)
-        self._job, self._loss = job_of(self._graph, chosen, options.bf16), chosen.recipe.loss
-        self._job.net.check_batchnorm(chosen.samples)
+        self._spec, self._loss = plan_spec(self._graph, chosen, options.bf16), chosen.recipe.loss
+        self._spec.net.check_batchnorm(chosen.samples)
         self._names = list(map(chosen.describe_stage, range(len(chosen.stages))))
-        self._holders = 1 if self._job.replicates else len(self._names)  # of distinct weights
-        self._ties = ties_of(self._job.net, self._job.stages[: self._holders])
+        self._holders = 1 if self._spec.replicates else len(self._names)  # of distinct weights
+        self._ties = ties_of(self._spec.net, self._spec.stages[: self._holders])
         self._loaded: Tensors = {}
         self._ranks = ranks_for(len(self._names))
         fpgas = chosen.cluster.has_fpgas
@@ -60,9 +59,9 @@ class TorchBackend:
         try:
             on_gpus = gpu_choices(self._ranks, self._names, wishes)
             make = partial(
-                Runner, job=self._job, ties=self._ties, on_gpus=on_gpus, traces=options.trace
+                Runner, spec=self._spec, ties=self._ties, on_gpus=on_gpus, traces=options.trace
             )
-            what = f"start plan {self._job.digest[:16]} of model {plan._model._digest[:16]}"
+            what = f"start plan {self._spec.digest[:16]} of model {plan._model._digest[:16]}"
             self._ranks.run(lambda _: partial(_start, self._key, make), self._names, what)
         except BaseException:
             self.close()
@@ -83,7 +82,7 @@ class TorchBackend:
 
     def load(self, values: Tensors, moments: Sequence[Tensors] = ()) -> None:
         def call_for(rank: int) -> Callable[[Runner], None]:
-            weights = weights_of(self._job.net, self._job.stages[rank])
+            weights = weights_of(self._spec.net, self._spec.stages[rank])
             names = {name for weight in weights for name in weight.names}
             own, *rest = ({n: x[n] for n in names if n in x} for x in (values, *moments))
             return partial(Runner.load, values=own, moments=rest)
@@ -111,16 +110,16 @@ class TorchBackend:
         return {name: np.zeros(parameter.value.shape, np.float32) for name, parameter in trained}
 
     def accumulate(self, batch: Batch, seed: int) -> Report:
-        job, weight = self._job, float(batch.target_weights(self._loss).max())
-        needs_pairs = job.net.batch_statistics and self._graph.needs_pairs
-        runs = micro_batches_in(len(batch), job.samples, needs_pairs)
+        spec, weight = self._spec, float(batch.target_weights(self._loss).max())
+        needs_pairs = spec.net.batch_statistics and self._graph.needs_pairs
+        runs = micro_batches_in(len(batch), spec.samples, needs_pairs)
 
         def call_for(rank: int) -> Callable[[Runner], Outcome]:
-            own, layers = micro_batches_of(job.actions[rank]), job.stages[rank]
+            own, layers = micro_batches_of(spec.actions[rank]), spec.stages[rank]
             taken = runs[own[0] : own[-1] + 1] or runs[:1]  # an idle replica repeats the first
             first, part = taken[0].start, batch[taken[0].start : taken[-1].stop]
             inputs = part.inputs if layers.start == 0 else {}
-            targets = part.targets if layers.stop == len(job.net.layers) else None
+            targets = part.targets if layers.stop == len(spec.net.layers) else None
             feed = Feed(len(batch), first, inputs, targets, weight, seed, needs_pairs)
             return partial(Runner.accumulate, feed=feed)
 
@@ -130,7 +129,7 @@ class TorchBackend:
         # NaN spreads onwards in the forward pass and then back, so these are where it began.
         forward = [i for i, outcome in enumerate(outcomes) if outcome.forward_fault]
         backward = [i for i, outcome in enumerate(outcomes) if outcome.backward_fault]
-        faulty = (forward or backward) if job.replicates else (forward[:1] or backward[-1:])
+        faulty = (forward or backward) if spec.replicates else (forward[:1] or backward[-1:])
         return Report(sum(outcome.loss for outcome in outcomes), faulty)
 
     def share_tied_gradients(self) -> None:
@@ -167,3 +166,26 @@ def _put(by_stage: Iterable[Copies], tensors: dict[str, Array]) -> dict[str, Arr
     for part, origins, held in pieces_of(itertools.chain(*by_stage)):
         tensors[part.name].reshape(-1)[origins] = held
     return tensors
+
+
+_SHOWN = (*COMPUTE, "clear", "report", "update")
+_TRANSFERS = {
+    Kind.RECEIVE_ACTIVATION: ("activation", Kind.SEND_ACTIVATION),
+    Kind.RECEIVE_GRADIENT: ("gradient", Kind.SEND_GRADIENT),
+}
+
+
+def events_of(by_stage: Sequence[Sequence[Span]]) -> list[Event]:
+    """Torch does not say when a message arrives, so a transfer lasts until its stage takes it."""
+    starts = {(i, *span[:2]): span[2] for i, spans in enumerate(by_stage) for span in spans}
+    events, taken = [], dict[tuple[int, str], float]()
+    for stage, spans in enumerate(by_stage):
+        for name, micro_batch, start, end in spans:
+            if name in _SHOWN:
+                events.append(Event(name, micro_batch, stage, None, start, end))
+            elif name in RECEIVES:
+                (content, send), sender = _TRANSFERS[Kind(name)], stage + RECEIVES[Kind(name)]
+                sent = max(starts[sender, send, micro_batch], taken.get((stage, name), 0.0))
+                events.append(Event(content, micro_batch, stage, sender, min(sent, end), end))
+                taken[stage, name] = end
+    return events

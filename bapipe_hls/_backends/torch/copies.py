@@ -5,27 +5,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bapipe_hls._backends.torch.job import Net
-from bapipe_hls._backends.torch.layers import operands_of
+from bapipe_hls._backends.torch.layers.lowering import operands_of
+from bapipe_hls._backends.torch.spec import NetSpec
 from bapipe_hls._graph.weights import Floats, Part, Role, Weight, overlap
 from bapipe_host.packing import Array, rearranged
 
 Ties = Mapping[str, tuple[int, ...]]  # for a parameter with several copies, the stages with any
 
 
-def by_role(net: Net, weight: Weight) -> tuple[Weight, Weight]:
+def by_role(net: NetSpec, weight: Weight) -> tuple[Weight, Weight]:
     """Its trained parts, and the rest."""
     trained = tuple(part for part in weight.parts if net.roles[part.name] is Role.TRAINED)
     rest = tuple(part for part in weight.parts if part not in trained)
     return Weight(weight.shape, trained), Weight(weight.shape, rest)
 
 
-def weights_of(net: Net, layers: range) -> list[Weight]:
+def weights_of(net: NetSpec, layers: range) -> list[Weight]:
     operands = (x for position in layers for x in operands_of(net.layers[position]))
     return list(dict.fromkeys(x for x in operands if isinstance(x, Weight)))
 
 
-def trained_copies(net: Net, layers: range) -> list[Weight]:
+def trained_copies(net: NetSpec, layers: range) -> list[Weight]:
     copies = (by_role(net, weight)[0] for weight in weights_of(net, layers))
     return list(dict.fromkeys(copy for copy in copies if copy.parts))
 
@@ -47,7 +47,7 @@ def pieces_of(
             yield part, origins, held.ravel()[places]
 
 
-def ties_of(net: Net, stages: Sequence[range]) -> Ties:
+def ties_of(net: NetSpec, stages: Sequence[range]) -> Ties:
     """The parts of a split layer share a parameter but none of its values, and are not tied."""
     holders: dict[str, list[tuple[int, Part]]] = defaultdict(list)
     for stage, layers in enumerate(stages):

@@ -10,24 +10,24 @@ from itertools import pairwise
 import torch
 from torch import Tensor, distributed
 
-from bapipe_hls._backends.torch.job import Crossing
+from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.spec import Crossing
 from bapipe_hls._backends.torch.stage import Tensors
-from bapipe_hls._backends.torch.world import World
-from bapipe_hls._executor.worker import Worker
+from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_hls._schedules.actions import Kind
-from bapipe_hls._schedules.nccl_order import Edge, edge_of, group_of
+from bapipe_hls._schedules.validator import Edge, edge_of, group_of
 
 _IMAGE_AXES = 5  # samples, images, channels, rows and columns
 
 
 def edge_groups(
-    world: World, stages: int, wire: torch.device
+    context: RankContext, stages: int, wire: torch.device
 ) -> dict[Edge, distributed.ProcessGroup]:
     """NCCL connects at a group's first transfer and blocks until the other end does, so all ranks
     make those here, in one order."""
-    groups, own, probe = {}, world.rank.number, torch.zeros(1, device=wire)
+    groups, own, probe = {}, context.rank.number, torch.zeros(1, device=wire)
     for edge in (ends for pair in pairwise(range(stages)) for ends in (pair, pair[::-1])):
-        groups[edge] = world.group(group_of(edge), edge, nccl=wire.type == "cuda")
+        groups[edge] = context.group(group_of(edge), edge, nccl=wire.type == "cuda")
         if own == edge[0]:
             distributed.send(probe, edge[1], groups[edge])
         elif own == edge[1]:
@@ -43,14 +43,14 @@ def _finish(works: list[distributed.Work]) -> None:
 class Links:
     """On NCCL no call here makes the host wait: a wait only orders the GPU's streams."""
 
-    def __init__(self, world: World, stages: int, device: torch.device, nccl: bool) -> None:
-        self._stage, self._device = world.rank.number, device
+    def __init__(self, context: RankContext, stages: int, device: torch.device, nccl: bool) -> None:
+        self._stage, self._device = context.rank.number, device
         self._wire = device if nccl else torch.device("cpu")
-        self._groups = edge_groups(world, stages, self._wire)
+        self._groups = edge_groups(context, stages, self._wire)
         self._posted: dict[Kind, tuple[distributed.Work | None, Tensor]] = {}
         self._last_sent: dict[Kind, distributed.Work] = {}
         # Gloo says that a send has ended only to a thread that waits for it.
-        self._lanes: dict[Kind, Worker] = defaultdict(partial(Worker, "sending"))
+        self._lanes: dict[Kind, TaskThread] = defaultdict(partial(TaskThread, "sending"))
         # The stage's own thread lets go of each message, as torch's profiler sees no other.
         self._leaving: list[tuple[Future[None], distributed.Work, Tensor]] = []
 

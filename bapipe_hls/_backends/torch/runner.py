@@ -9,17 +9,24 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bapipe_hls._backends.torch.call import Mode
 from bapipe_hls._backends.torch.copies import Ties
-from bapipe_hls._backends.torch.gauges import Clock
-from bapipe_hls._backends.torch.job import Job
+from bapipe_hls._backends.torch.layers.call import Mode
 from bapipe_hls._backends.torch.links import Links
-from bapipe_hls._backends.torch.sharing import merge_statistics, own_ties, spread_statistics, summed
+from bapipe_hls._backends.torch.passes import Feed, Tape, Walk
+from bapipe_hls._backends.torch.profiling.gauges import Clock
+from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.spec import PlanSpec
 from bapipe_hls._backends.torch.stage import Stage
-from bapipe_hls._backends.torch.state import State, any_non_finite, suspicion, taint
-from bapipe_hls._backends.torch.tape import Tape
-from bapipe_hls._backends.torch.walk import Feed, Walk
-from bapipe_hls._backends.torch.world import World
+from bapipe_hls._backends.torch.state import (
+    State,
+    any_non_finite,
+    merge_statistics,
+    own_ties,
+    spread_statistics,
+    summed,
+    suspicion,
+    taint,
+)
 from bapipe_hls._graph.weights import Weight
 from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
@@ -41,19 +48,28 @@ def _on_host(copies: Iterable[Weight], tensors: Iterable[Tensor]) -> Copies:
 
 class Runner:
     def __init__(
-        self, world: World, job: Job, ties: Ties, on_gpus: Sequence[bool], traces: bool
+        self,
+        context: RankContext,
+        spec: PlanSpec,
+        ties: Ties,
+        on_gpus: Sequence[bool],
+        traces: bool,
     ) -> None:
-        self._job, self._number, self._traces = job, world.rank.number, traces
-        device, nccl, total = world.device(on_gpus[self._number]), all(on_gpus), world.rank.total
-        self._stage = Stage(job.net, job.stages[self._number], device)
+        self._spec, self._number, self._traces = spec, context.rank.number, traces
+        device, nccl, total = (
+            context.device(on_gpus[self._number]),
+            all(on_gpus),
+            context.rank.total,
+        )
+        self._stage = Stage(spec.net, spec.stages[self._number], device)
         self._module: nn.Module = self._stage
         self._rehearse()
         self._state = State(self._stage)
-        self._links = Links(world, 1 if job.replicates else total, device, nccl)
-        self._ties = own_ties(world, self._stage, ties, job.replicates, nccl)
-        cut = [] if job.replicates else job.stages
-        self._spread = spread_statistics(world, self._stage, cut, nccl)
-        self._replicas = world.group("all", range(total), nccl) if job.replicates else None
+        self._links = Links(context, 1 if spec.replicates else total, device, nccl)
+        self._ties = own_ties(context, self._stage, ties, spec.replicates, nccl)
+        cut = [] if spec.replicates else spec.stages
+        self._spread = spread_statistics(context, self._stage, cut, nccl)
+        self._replicas = context.group("all", range(total), nccl) if spec.replicates else None
         if self._replicas and any(x.requires_grad for x in self._stage.parameters()):
             self._module = DistributedDataParallel(
                 self._stage,
@@ -67,7 +83,7 @@ class Runner:
     def _rehearse(self) -> None:
         """Before any transfer can be waiting: it loads the GPU's kernels, checks the shapes that
         this stage will send, and finds the weights that get no gradient, as DDP must know."""
-        stage, samples = self._stage, self._job.samples
+        stage, samples = self._stage, self._spec.samples
         inputs = {
             x.name: torch.zeros(x.shape(samples), device=stage.device) for x in stage.entering
         }
@@ -76,7 +92,7 @@ class Runner:
         for crossing in stage.leaving:
             assert outputs[crossing.name].shape == crossing.shape(samples), crossing
         tape.backward(outputs)
-        for weight in stage.parameters() if self._job.replicates else ():
+        for weight in stage.parameters() if self._spec.replicates else ():
             weight.requires_grad_(weight.grad is not None)
 
     def close(self) -> None:
@@ -102,8 +118,8 @@ class Runner:
         return Outcome(loss, forward != 0, backward)
 
     def start_step(self, feed: Feed) -> Tensor:
-        stage, count = self._stage, ceil_div(feed.total, self._job.samples)
-        actions = [x for x in self._job.actions[self._number] if x.micro_batch < count]
+        stage, count = self._stage, ceil_div(feed.total, self._spec.samples)
+        actions = [x for x in self._spec.actions[self._number] if x.micro_batch < count]
         own, mode = (
             micro_batches_of(actions),
             Mode(True, stage.net.batch_statistics, True, feed.seed),
@@ -115,7 +131,7 @@ class Runner:
         self._note("start")
         self._state.clear()
         self._note("clear")
-        walk = Walk(stage, self._links, self._job.samples, feed, mode)
+        walk = Walk(stage, self._links, self._spec.samples, feed, mode)
         walk.run(actions[:-1], self._module, lambda x: self._note(x.kind.value, x.micro_batch))
         forward = self._forward_taint(walk, mode) + taint(stage.pending.values(), stage.device)
         if self._replicas:
@@ -143,9 +159,9 @@ class Runner:
 
     def infer(self, feed: Feed) -> tuple[Array | None, bool]:
         """The outputs at the model's end, and whether anything was not finite."""
-        stages = 1 if self._job.replicates else len(self._job.stages)
-        passes = [Action(Kind.FORWARD, m) for m in range(ceil_div(feed.total, self._job.samples))]
-        walk = Walk(self._stage, self._links, self._job.samples, feed, mode := Mode())
+        stages = 1 if self._spec.replicates else len(self._spec.stages)
+        passes = [Action(Kind.FORWARD, m) for m in range(ceil_div(feed.total, self._spec.samples))]
+        walk = Walk(self._stage, self._links, self._spec.samples, feed, mode := Mode())
         if self._number < stages:
             walk.run(
                 list(with_transfers(passes, self._number, stages)), self._stage, lambda _: None

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bapipe_hls._backends.torch.call import Call, Mode
 from bapipe_hls._backends.torch.copies import assembled, by_role, trained_copies, weights_of
-from bapipe_hls._backends.torch.deferred import Deferred
-from bapipe_hls._backends.torch.dense import Dense
-from bapipe_hls._backends.torch.job import Net
-from bapipe_hls._backends.torch.layers import operands_of, run_layer
+from bapipe_hls._backends.torch.layers.call import Call, Mode
+from bapipe_hls._backends.torch.layers.lowering import operands_of, run_layer
+from bapipe_hls._backends.torch.spec import NetSpec
+from bapipe_hls._backends.torch.weight_gradients import Deferred, Dense
 from bapipe_hls._executor.batch import IGNORED_LABEL
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.operations import MatMul
@@ -26,7 +25,7 @@ Tensors = dict[str, Tensor]
 class Stage(nn.Module):
     """It takes the activations that cross the cut before it, by name, and gives those after it."""
 
-    def __init__(self, net: Net, layers: range, device: torch.device) -> None:
+    def __init__(self, net: NetSpec, layers: range, device: torch.device) -> None:
         super().__init__()
         self.net, self.layers, self.device = net, layers, device
         self.entering, self.leaving = net.crossings(layers.start), net.crossings(layers.stop)
@@ -130,7 +129,7 @@ def fill(copies: Iterable[tuple[Weight, Tensor]], values: Mapping[str, Array]) -
         tensor.copy_(torch.from_numpy(assembled(copy, values)))
 
 
-def summed_loss(net: Net, output: Tensor, targets: Tensor) -> Tensor:
+def summed_loss(net: NetSpec, output: Tensor, targets: Tensor) -> Tensor:
     if net.scores is None:
         return functional.mse_loss(output, targets.view(output.shape), reduction="sum")
     inner = output.shape[net.scores.axis :][1:].numel()

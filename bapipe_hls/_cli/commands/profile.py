@@ -63,7 +63,7 @@ def profile(
     if (graph := graph_for(loaded, recipe)) is None:
         raise InputError(f"{model} is a profile already. Give it to bapipe plan as the model.")
     with working("Measuring"):
-        from bapipe_hls._backends.torch.profiling import measure
+        from bapipe_hls._backends.torch.profiling.profiler import measure
 
         found = measure(graph, loaded._digest, recipe, devices, micro_batches or (), bf16, seconds)
     if own_rank().number == 0:

@@ -25,7 +25,7 @@ def rehearse(
 
     Example: bapipe rehearse plan.json -o rehearsal
     """
-    from bapipe_hls._backends.boards.rehearsal import REHEARSAL_PLAN, write_rehearsal
+    from bapipe_hls._backends.boards.rigs.rehearsal import REHEARSAL_PLAN, write_rehearsal
     from bapipe_hls._cli.plans import show_warnings
 
     own_plan = output / REHEARSAL_PLAN

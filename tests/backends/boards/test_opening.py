@@ -9,9 +9,9 @@ import pytest
 import bapipe_hls as bp
 from bapipe_hls._backends.boards import agents
 from bapipe_hls._backends.boards.bitstreams import bitstream_path, stages_by_board
-from bapipe_hls._backends.boards.rehearsal import write_rehearsal
-from bapipe_hls._backends.boards.rig_overlay import rehearsal_overlay
-from bapipe_hls._backends.boards.rig_xclbin import rehearsal_xclbin
+from bapipe_hls._backends.boards.rigs.pynq import rehearsal_overlay
+from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rigs.xrt import rehearsal_xclbin
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_host.xclbin import read_xclbin
 from support.designs import sources_of

@@ -11,8 +11,8 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.bitstreams import bitstream_path
-from bapipe_hls._backends.boards.rehearsal import write_rehearsal
-from bapipe_hls._backends.boards.rig_driver import has_xrt
+from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
+from bapipe_hls._backends.boards.rigs.xrt import has_xrt
 from bapipe_hls._training.keeping import Saving
 from bapipe_host import xrt
 from bapipe_host.stage import DeviceError

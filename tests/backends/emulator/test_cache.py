@@ -6,9 +6,8 @@ import subprocess
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._backends.emulator.cache import cached_library
-from bapipe_hls._backends.emulator.compiler import build_all, find_compiler
-from bapipe_hls._backends.emulator.library import load_library
+from bapipe_hls._backends.emulator.compiler import build_all, cached_library, find_compiler
+from bapipe_hls._backends.emulator.devices import load_library
 from support.designs import forced_plan, sources_of
 from support.graphs import mlp_data
 

@@ -1,12 +1,12 @@
 import pytest
 
-from bapipe_hls._backends.torch import launch
+from bapipe_hls._backends.torch.ranks import launch
 from support.torch_cases import exported_case
-from support.torch_plans import KeptWorkers
+from support.torch_plans import KeptRanks
 
 
 @pytest.fixture(scope="session")
-def kept_workers():
+def kept_ranks():
     kept = {}
     yield kept
     for workers in kept.values():
@@ -14,16 +14,16 @@ def kept_workers():
 
 
 @pytest.fixture
-def shared_ranks(kept_workers, monkeypatch):
+def shared_ranks(kept_ranks, monkeypatch):
     """Each number of ranks is started once, with one thread each."""
 
     def workers(total):
-        if total not in kept_workers or not kept_workers[total]._stop.alive:
-            kept_workers[total] = KeptWorkers(total)
-        return kept_workers[total]
+        if total not in kept_ranks or not kept_ranks[total]._stop.alive:
+            kept_ranks[total] = KeptRanks(total)
+        return kept_ranks[total]
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(launch, "Workers", workers)
+    monkeypatch.setattr(launch, "LocalRanks", workers)
 
 
 @pytest.fixture

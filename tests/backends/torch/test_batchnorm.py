@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from torch import nn
 
-from bapipe_hls._backends.torch import launch
+from bapipe_hls._backends.torch.ranks import launch
 from support import models
 from support.autograd import assert_match, pipeline_gradients, random_data
 from support.batchnorm import assert_steps, exported, features, three_calls
@@ -72,7 +72,7 @@ def one_column():
 @pytest.mark.parametrize("batchnorm", ["train", "frozen"])
 @pytest.mark.parametrize("build", [one_image, one_column])
 def test_channels_last_with_an_axis_of_one(build, batchnorm, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "Workers", OwnRank)
+    monkeypatch.setattr(launch, "LocalRanks", OwnRank)
     module, shape, model = exported(build, tmp_path)
     plan = torch_plan(model, 6, 3, batchnorm=batchnorm)
     with on_torch(plan) as backend:

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from bapipe_hls._backends.torch import launch
+from bapipe_hls._backends.torch.ranks import launch
 from support import models
 from support.autograd import autograd, random_data
 from support.torch_cases import BATCH, SAMPLES, assert_matches
-from support.torch_plans import KeptWorkers, torch_plan
+from support.torch_plans import KeptRanks, torch_plan
 
 pytestmark = pytest.mark.xdist_group("torch ranks")
 
@@ -25,14 +25,14 @@ def capped_rank(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONEDNN_MAX_CPU_ISA", request.param)
         patch.setenv("OMP_NUM_THREADS", "2")  # with one, torch does a 1x1 convolution itself
-        ranks = [KeptWorkers(1)]
+        ranks = [KeptRanks(1)]
 
         def living(total):
             if not ranks[-1]._stop.alive:
-                ranks.append(KeptWorkers(total))
+                ranks.append(KeptRanks(total))
             return ranks[-1]
 
-        patch.setattr(launch, "Workers", living)
+        patch.setattr(launch, "LocalRanks", living)
         yield
         ranks[-1].close()
 

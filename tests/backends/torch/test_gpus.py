@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch.job import job_of
-from bapipe_hls._backends.torch.profiling import measure
+from bapipe_hls._backends.torch.passes import Feed
+from bapipe_hls._backends.torch.profiling.profiler import measure
+from bapipe_hls._backends.torch.ranks.context import RankContext
 from bapipe_hls._backends.torch.runner import Runner
-from bapipe_hls._backends.torch.walk import Feed
-from bapipe_hls._backends.torch.world import World
+from bapipe_hls._backends.torch.spec import plan_spec
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._recipe.recipe import Recipe
@@ -84,10 +84,10 @@ def test_the_host_never_waits_inside_a_step(device, name, schedule, exported, mo
     _, model, x, y = exported(name)
     plan, on_gpu = torch_plan(model, BATCH, BATCH // 2, (), schedule), device != "meta"
     if not on_gpu:
-        monkeypatch.setattr(World, "device", lambda *_: torch.device("meta"))
+        monkeypatch.setattr(RankContext, "device", lambda *_: torch.device("meta"))
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    job = job_of(plan._graph, plan._arrangement, autocast=False)
-    runner = Runner(World(Rank()), job, {}, [on_gpu], traces=on_gpu)
+    spec = plan_spec(plan._graph, plan._arrangement, autocast=False)
+    runner = Runner(RankContext(Rank()), spec, {}, [on_gpu], traces=on_gpu)
     runner.load(plan._graph.values(), ())
     batch = checked_batch(plan._graph, "cross-entropy", x, y)
     with waits_are_errors() if on_gpu else nullcontext():

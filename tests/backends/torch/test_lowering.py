@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch import functions, launch, layers, recurrent
-from bapipe_hls._backends.torch.call import Mode
-from bapipe_hls._backends.torch.job import job_of
+from bapipe_hls._backends.torch.layers import functions, lowering, recurrent
+from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.ranks import launch
+from bapipe_hls._backends.torch.spec import plan_spec
 from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
@@ -29,9 +30,9 @@ pytestmark = [pytest.mark.usefixtures("shared_ranks"), pytest.mark.xdist_group("
 @pytest.fixture
 def no_lowerings(monkeypatch):
     """Every layer then runs as its primitives, as a new operator's would."""
-    monkeypatch.setattr(launch, "Workers", OwnRank)
+    monkeypatch.setattr(launch, "LocalRanks", OwnRank)
     monkeypatch.setattr(functions, "FUNCTIONS", {})
-    monkeypatch.setattr(layers, "_LOWERINGS", {})
+    monkeypatch.setattr(lowering, "_LOWERINGS", {})
     monkeypatch.setattr(recurrent, "lstm_operands", lambda layer, _: layer.inputs)
 
 
@@ -191,8 +192,8 @@ class Seen(TorchDispatchMode):
 )
 def test_layers_become_torchs_fused_operators(build, example, fused, unwanted, tmp_path):
     plan = torch_plan(models.export(build(), example, tmp_path / "m.onnx"), 2, 2)
-    job = job_of(plan._graph, plan._arrangement, autocast=False)
-    stage = Stage(job.net, job.stages[0], torch.device("cpu"))
+    spec = plan_spec(plan._graph, plan._arrangement, autocast=False)
+    stage = Stage(spec.net, spec.stages[0], torch.device("cpu"))
     inputs = {x.name: torch.ones(x.shape(2)) for x in stage.entering}
     with Seen() as seen:
         stage(inputs, Mode(True, True, True))

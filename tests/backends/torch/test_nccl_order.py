@@ -3,9 +3,8 @@
 import pytest
 
 from bapipe_hls._schedules.actions import Action, Kind
-from bapipe_hls._schedules.nccl_order import calls_of, check_nccl_order
 from bapipe_hls._schedules.registry import SCHEDULES, action_lists
-from bapipe_hls._schedules.validator import ScheduleError
+from bapipe_hls._schedules.validator import ScheduleError, calls_of, check_nccl_order
 
 PIPELINES = [name for name, schedule in SCHEDULES.items() if not schedule.replicates]
 TRANSFER = Kind.SEND_ACTIVATION, Kind.RECEIVE_ACTIVATION

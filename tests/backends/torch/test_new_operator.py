@@ -14,7 +14,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls import _ir
-from bapipe_hls._backends.torch import launch
+from bapipe_hls._backends.torch.ranks import launch
 from bapipe_hls._frontend import readers
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._ir.rules.registry import RULES
@@ -37,7 +37,7 @@ def add_the_files(monkeypatch):
             monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
         readers.discover()
         task = partial(also_find_rules_in, folder=str(FILES / "_ir"))
-        launch.Workers(2).run(lambda _: task, "01", "")
+        launch.LocalRanks(2).run(lambda _: task, "01", "")
 
     with mock.patch.dict(OPERATORS), mock.patch.dict(RULES):
         yield add

@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch import gauges, profiling
 from bapipe_hls._backends.torch.copies import weights_of
-from bapipe_hls._backends.torch.job import net_of
-from bapipe_hls._backends.torch.layer_meter import measure_layers
-from bapipe_hls._backends.torch.profiling import measure
-from bapipe_hls._backends.torch.world import World
+from bapipe_hls._backends.torch.profiling import gauges, profiler
+from bapipe_hls._backends.torch.profiling.layer_meter import measure_layers
+from bapipe_hls._backends.torch.profiling.profiler import measure
+from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.spec import net_spec
 from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.peers import Rank
@@ -69,13 +69,15 @@ def test_each_layer_is_charged_its_own_work(tmp_path, monkeypatch):
     convs = {"first": nn.Conv1d(2, 5, 3), "second": nn.Conv1d(5, 5, 1)}
     module = models.Function(body, head=nn.Linear(30, 7), **convs)
     graph = import_graph(models.export(module, (2, 8), tmp_path / "m.onnx"), {})
-    net, in_place = net_of(graph, Recipe(4, "fp32"), False), torch.ops.aten.addmm_
+    net, in_place = net_spec(graph, Recipe(4, "fp32"), False), torch.ops.aten.addmm_
     formula = {in_place: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
     inputs = {name: normal(4, *port.shape) for name, port in graph.inputs.items()}
     with FlopCounterMode(display=False, custom_mapping=formula) as counter:
         monkeypatch.setattr(gauges, "perf_counter", counter.get_total_flops)
         layers = range(len(net.layers))
-        found = measure_layers(World(Rank()), net, layers, graph.values(), inputs, [1, 4], False, 0)
+        found = measure_layers(
+            RankContext(Rank()), net, layers, graph.values(), inputs, [1, 4], False, 0
+        )
     for samples, figures in found.figures.items():
         work = 2 * samples * np.array([2 * 3 * 5 * 6, 0, 5 * 5 * 6, 0, 0, 30 * 7])
         for_inputs = work * (np.arange(6) > 0)
@@ -95,7 +97,7 @@ def test_a_model_too_large_for_one_device_is_measured_in_parts(tmp_path, monkeyp
     example = tuple(words[:2] for words in sequences.copying_task(2)[0])
     model = models.export(models.seeded(sequences.Gnmt), example, tmp_path / "m.onnx")
     whole, seen = measured(model, 4).runs[0].layers, []
-    monkeypatch.setattr(profiling, "weights_of", lambda *x: seen.append(x[1]) or weights_of(*x))
+    monkeypatch.setattr(profiler, "weights_of", lambda *x: seen.append(x[1]) or weights_of(*x))
     parts = measured(model, 4, memory="100kB").runs[0].layers
     assert len(seen) > 3
     assert list(whole) == list(parts)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch.watch import PATIENCE
+from bapipe_hls._backends.torch.ranks.context import PATIENCE
 from support import models
 from support.autograd import assert_match
 from support.designs import forced_plan

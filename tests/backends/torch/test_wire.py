@@ -6,8 +6,8 @@ import pickle
 import numpy as np
 import pytest
 
+from bapipe_hls._backends.torch.ranks.wire import decoded, encoded
 from bapipe_hls._backends.torch.runner import Outcome
-from bapipe_hls._backends.torch.wire import decoded, encoded
 from bapipe_hls._graph.weights import Weight
 
 

@@ -1,0 +1,139 @@
+"""The elementwise functions in torch. Integers and truth values are held as floats."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bapipe_hls._backends.torch.layers.call import Call, Mode, ranked
+from bapipe_hls._graph import operations as ops
+from bapipe_hls._ir.rules.elementwise import salt_of
+
+
+def larger(a: Tensor, b: Tensor) -> Tensor:
+    """On a tie the second takes the whole gradient, as in the kernels."""
+    return torch.where(a <= b, b, a)
+
+
+def smaller(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a >= b, b, a)
+
+
+def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    """The bounds are both numbers, or both tensors."""
+    if isinstance(low, Tensor):
+        return smaller(larger(x, low), high)
+    return functional.hardtanh(x, low, high) if low < high else x.clamp(low, high)
+
+
+def _truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: function(*operands).float()
+
+
+# Each takes the operands and then the constants.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Abs": torch.abs,
+    "Add": lambda *terms: reduce(torch.add, terms),
+    "And": _truth(torch.logical_and),
+    "Ceil": torch.ceil,
+    "Clamp": torch.clamp,
+    "Clip": _clip,
+    "Detach": torch.detach,
+    "Div": torch.div,
+    "Elu": functional.elu,
+    "Equal": _truth(torch.eq),
+    "Erf": torch.erf,
+    "ExactDiv": torch.div,
+    "Exp": torch.exp,
+    "Floor": torch.floor,
+    "Gelu": functional.gelu,
+    "GeluByTanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "Greater": _truth(torch.gt),
+    "GreaterOrEqual": _truth(torch.ge),
+    "HardSigmoid": lambda x, alpha, beta: functional.hardtanh(x * alpha + beta, 0.0, 1.0),
+    "HardSwish": functional.hardswish,
+    "IsNaN": _truth(torch.isnan),
+    "LeakyRelu": functional.leaky_relu,
+    "Less": _truth(torch.lt),
+    "LessOrEqual": _truth(torch.le),
+    "Log": torch.log,
+    "Max": lambda *terms: reduce(larger, terms),
+    "Min": lambda *terms: reduce(smaller, terms),
+    "Modulo": torch.remainder,
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "NonZero": _truth(Tensor.bool),
+    "Not": _truth(torch.logical_not),
+    "Or": _truth(torch.logical_or),
+    "Pow": torch.pow,
+    "PRelu": lambda x, slope: torch.where(x > 0, x, x * slope),
+    "Reciprocal": torch.reciprocal,
+    "Relu": torch.relu,
+    "Remainder": torch.fmod,
+    "Round": torch.round,
+    "Selu": lambda x, alpha, gamma: functional.elu(x, alpha) * gamma,
+    "Sigmoid": torch.sigmoid,
+    "Sign": torch.sign,
+    "Softplus": functional.softplus,
+    "Sqrt": torch.sqrt,
+    "Sub": torch.sub,
+    "Tanh": torch.tanh,
+    "Truncate": lambda x: x.detach().trunc(),
+    "Where": lambda condition, chosen, other: torch.where(condition != 0, chosen, other),
+    "WholeDiv": lambda a, b: ((a - torch.fmod(a, b)) / b).detach(),
+}
+
+
+def evaluate(function: ops.Map, *operands: Tensor | float) -> Tensor:
+    return FUNCTIONS[function.function](*operands, *function.constants)
+
+
+def elementwise(call: Call, _: Mode, operation: ops.Map, *operands: Tensor) -> Tensor:
+    shape, low, high = call.layer.shape, call.literal(1), call.literal(2)
+    given = [ranked(x, len(shape) + 1) for x in operands]
+    if operation.function == "Clip" and low is not None and high is not None:
+        return _clip(given[0], low, high)
+    return evaluate(operation, *given)
+
+
+_DRAW_BITS = 23
+
+
+def _signed(bits: int) -> int:
+    return (bits + 2**31) % 2**32 - 2**31
+
+
+def _shifted(x: Tensor, by: int) -> Tensor:
+    """Torch shifts only signed integers, so the copies of the sign are masked."""
+    return (x >> by).bitwise_and_(2 ** (32 - by) - 1)
+
+
+def _scrambled(x: Tensor) -> Tensor:
+    for by, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = _shifted(x, by).bitwise_xor_(x).mul_(_signed(factor))
+    return _shifted(x, 16).bitwise_xor_(x)
+
+
+def survivors(mode: Mode, salt: int, ratio: float, samples: Tensor, elements: Tensor) -> Tensor:
+    """Whether each element of each sample is kept. Both are int32 numbers, and broadcast."""
+    key = _signed((mode.seed ^ salt) + mode.first_sample)
+    bits = _scrambled(_scrambled(samples + key) ^ elements)
+    least = math.ceil(float(np.float32(ratio)) * 2**_DRAW_BITS)
+    kept: Tensor = _shifted(bits, 32 - _DRAW_BITS) >= least
+    return kept
+
+
+def dropout(call: Call, mode: Mode, operation: ops.Dropout, x: Tensor) -> Tensor:
+    if not mode.training or operation.ratio == 0:
+        return x
+    samples, elements = (
+        torch.arange(count, dtype=torch.int32, device=x.device)
+        for count in (len(x), math.prod(x.shape[1:]))
+    )
+    kept = survivors(mode, salt_of(call.layer), operation.ratio, samples[:, None], elements)
+    return x * kept.view(x.shape) * (1 / (1 - operation.ratio))

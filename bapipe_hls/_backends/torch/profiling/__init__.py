@@ -1,0 +1,1 @@
+"""Measures layers and links for the planner, as `bapipe profile` does."""

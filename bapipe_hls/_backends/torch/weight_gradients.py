@@ -1,0 +1,117 @@
+"""A product whose weights get their gradients after the rest of the backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
+
+
+class Deferred:
+    """It has an autograd graph of its own. So the backward pass frees all the rest, and only the
+    product's input and its output's gradient wait."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self._weights: list[tuple[Tensor, Tensor]] = []  # a leaf, and the parameter behind it
+        self._inputs: list[Tensor] = []
+        self._outer: list[Tensor] = []  # what those stand for
+        self._output: Any = None  # a gradient edge, which torch's annotations leave out
+        self._upstream: Tensor | None = None
+
+    def weight(self, parameter: Tensor) -> Tensor:
+        self._weights.append((parameter.detach().requires_grad_(), parameter))
+        return self._weights[-1][0]
+
+    def input(self, x: Tensor) -> Tensor:
+        if not x.requires_grad:
+            return x
+        self._outer.append(x)
+        self._inputs.append(x.detach().requires_grad_())
+        return self._inputs[-1]
+
+    def output(self, y: Tensor) -> Tensor:
+        """Joins it to the stage's graph. A parameter goes in too, for a product that reads no
+        activation with a gradient."""
+        self._output, outer, self._outer = get_gradient_edge(y), self._outer, []
+        anchor = self._weights[0][1]
+        joined: Tensor = _Bridge.apply(self, [y], anchor, *outer)  # type: ignore[no-untyped-call]
+        return joined
+
+    def input_gradients(self, upstream: Tensor) -> Sequence[Tensor]:
+        self._upstream = upstream
+        if not self._inputs:
+            return ()
+        return torch.autograd.grad([self._output], self._inputs, [upstream], retain_graph=True)
+
+    def add_weight_gradients(self) -> None:
+        if self._upstream is not None:
+            leaves, parameters = zip(*self._weights, strict=True)
+            found = torch.autograd.grad([self._output], leaves, [self._upstream])
+            for parameter, gradient in zip(parameters, found, strict=True):
+                parameter.grad.add_(gradient)
+        self._inputs, self._output, self._upstream = [], None, None
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, product: Deferred, output: list[Tensor], *_: Tensor) -> Tensor:
+        context.product = product
+        return output[0].detach()
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *context.product.input_gradients(upstream[0])
+
+
+class Dense:
+    """Stands in for `functional.linear`, for one micro-batch."""
+
+    def __init__(self, position: int, parameter: Tensor, by_output: bool, waits: bool) -> None:
+        """If it `waits`, the backward pass leaves the matrix's gradient for later."""
+        self.position, self._parameter = position, parameter
+        self._by_output, self._waits = by_output, waits  # a row of the parameter for each output
+        self._factors: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        y: Tensor = _Linear.apply(self, rows, matrix, bias)  # type: ignore[no-untyped-call]
+        return y.view(*x.shape[:-1], -1)
+
+    def note(self, rows: Tensor, upstream: Tensor) -> None:
+        self._factors = (upstream.T, rows) if self._by_output else (rows.T, upstream)
+        if not self._waits:
+            self.add_weight_gradients()
+
+    def add_weight_gradients(self) -> None:
+        if self._factors:
+            if self._parameter.grad is None:
+                self._parameter.grad = torch.zeros_like(self._parameter)
+            self._parameter.grad[0].addmm_(*self._factors)
+        self._factors = None
+
+
+class _Linear(torch.autograd.Function):
+    """Autograd still reaches the parameter, with nothing to add, so DDP learns that it is done."""
+
+    @staticmethod
+    def forward(
+        context: Any, dense: Dense, rows: Tensor, matrix: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        context.dense = dense
+        context.save_for_backward(rows, matrix)
+        return functional.linear(rows, matrix, bias)
+
+    @staticmethod
+    def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, matrix), (upstream,) = context.saved_tensors, given
+        _, for_rows, _, for_bias = context.needs_input_grad
+        context.dense.note(rows.detach(), upstream)
+        return (
+            None,
+            upstream @ matrix if for_rows else None,
+            None,
+            upstream.sum(0) if for_bias else None,
+        )
