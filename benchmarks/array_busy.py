@@ -20,6 +20,7 @@ from bapipe_hls._fpga.network import build_network
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.units.array import array_cycles, lower_product
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._ir.number_format import BFP16
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.design import Design
 from bapipe_hls._recipe.recipe import Recipe
@@ -71,7 +72,7 @@ def products_busy(layer: tuple[int, int, int, int], rows: int, columns: int) -> 
         convolutions([channels_in, channels_in, channels_out], window, side), {}, ()
     )
     network = build_network(graph, Recipe(1, loss="mse"), 1, 32)
-    shape, busy = EngineShape(True, 32, rows, columns, 32, 16), {}
+    shape, busy = EngineShape(BFP16, 32, rows, columns, 32, 16), {}
     for product in (*network.training.layers[2], *network.backward[2]):
         if product.op is Op.PRODUCT:
             instruction = lower_product(product, shape)

@@ -56,7 +56,7 @@ class ReferenceDevice:
         mail, network = self._layout.mail[name], self._layout.network
         interpreter = Interpreter(
             network.lanes,
-            network.recipe.block_float,
+            network.recipe.number_format,
             self._rows,
             self._in_flight[micro_batch],
             self._observations.get(micro_batch, {}),

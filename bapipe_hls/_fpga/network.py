@@ -65,7 +65,7 @@ class Network:
     @property
     def halves(self) -> bool:
         """Whether feature maps in DRAM are bf16."""
-        return self.recipe.block_float and self.tier.band_values is not None
+        return self.recipe.number_format.bf16_in_dram and self.tier.band_values is not None
 
     @property
     def widest_beat(self) -> int:
@@ -101,7 +101,7 @@ class Network:
 
 def widest_beat(recipe: Recipe, lanes: int, band_values: int | None) -> int:
     """In floats. Every buffer must be a whole number of beats, even as bf16."""
-    return lanes // 2 if recipe.block_float and band_values else lanes
+    return lanes // 2 if recipe.number_format.bf16_in_dram and band_values else lanes
 
 
 def trains_batchnorm(graph: Graph, recipe: Recipe) -> bool:
@@ -116,7 +116,7 @@ def build_network(
     band_values: int | None = None,
     state_in_dram: bool = False,
 ) -> Network:
-    bf16_layers = bf16_layers_of(graph) if recipe.block_float and band_values else ()
+    bf16_layers = bf16_layers_of(graph) if recipe.number_format.bf16_in_dram and band_values else ()
     batch_statistics = trains_batchnorm(graph, recipe)
     if batch_statistics:
         graph.check_tracking()

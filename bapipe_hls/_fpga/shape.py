@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import Unit
+from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._ir.primitive import NARROW_OPS, Op, Primitive
 
 _ADD, _SLOWEST_ADD, _MULTIPLY, _INTEGER_MAC, _DIVIDE, _EXP = 7, 11, 4, 4, 30, 14
@@ -31,7 +32,7 @@ def _levels(count: int) -> int:
 
 @dataclass(frozen=True)
 class EngineShape:
-    block_float: bool
+    number_format: NumberFormat
     lanes: int  # L: values in a memory word
     rows: int  # P: the array sums this many products a cycle ...
     columns: int  # Q: ... for each of this many outputs
@@ -52,7 +53,7 @@ class EngineShape:
         return self._array_depth(_SLOWEST_ADD)
 
     def _array_depth(self, add: int) -> int:
-        if self.block_float:
+        if self.number_format.shares_exponents:
             trees = 2 * _levels(self.lanes)  # one finds the exponent, and one sums
             block = _QUANTISE + _INTEGER_MAC + trees + _TO_FLOAT
         else:

@@ -32,7 +32,9 @@ def dsp_shares(design: Design) -> dict[str, float]:
         seconds["imbalance"] = busiest - design.busy_seconds(index)
         seconds["bubble"] = design.step_seconds - busiest
         dsps = stage.shape.rows * stage.shape.columns
-        if not stage.shape.block_float:  # a float multiply-add takes several
+        if macs_per_dsp := stage.shape.number_format.macs_per_dsp:
+            dsps //= macs_per_dsp
+        else:  # a float multiply-add takes several
             dsps = breakdown(stage.shape, program.extras)["multipliers"].dsp
         for name, own in seconds.items():
             found[name] += own * dsps / limit

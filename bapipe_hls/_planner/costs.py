@@ -260,7 +260,7 @@ class RangeCosts:
     def roms(self) -> Counts:
         """The tables' blocks. They hardly depend on the engine's shape, so any one will do."""
         lanes = self.network.lanes
-        shape = EngineShape(self.network.recipe.block_float, lanes, lanes, lanes, lanes, 1)
+        shape = EngineShape(self.network.recipe.number_format, lanes, lanes, lanes, lanes, 1)
         entries, phases, bursts = (
             over_ranges(x).astype(np.int64) for x in self._passes.running_rows(shape)
         )
@@ -278,7 +278,7 @@ class RangeCosts:
             steps = (lower(Task("", p), shape) for p in self._update)
             cycles = sum(instruction_cycles(x, shape, self.extras) for x in steps)
             self._update_cycles[unit] = cycles / _SAMPLE_POOL
-        packing = 2 * (1 + 1 / shape.lanes) / shape.columns * shape.block_float
+        packing = 2 * (1 + 1 / shape.lanes) / shape.columns * shape.number_format.shares_exponents
         each = self._update_cycles[unit] + packing
         # From DRAM, each pool is read and written; gradients are cleared, and weights read again.
         floats = 2 * (3 + optimizers.MOMENTS[self.network.recipe.optimizer])

@@ -194,12 +194,12 @@ class FpgaSubject:
 
     @cached_property
     def _lanes(self) -> list[int]:
-        block_float = self.recipe.block_float
-        return [x for x in LANES if shapes_for(self._largest, block_float, x, Extras(), x)]
+        number_format = self.recipe.number_format
+        return [x for x in LANES if shapes_for(self._largest, number_format, x, Extras(), x)]
 
     def _weight_bytes(self, values: int) -> int:
         """On chip, at the least."""
-        packed = 2 * self.recipe.block_float
+        packed = self.recipe.number_format.packed_bytes
         if self.spill is Spill.NOTHING:
             return values * (4 * (2 + MOMENTS[self.recipe.optimizer]) + packed)
         return values * (packed or 4)

@@ -212,4 +212,4 @@ def _engine(record: PlanRecord, index: int, board: Board, recipe: Recipe) -> Eng
     rows, columns, vector = filter(None, widths)
     beat = board.beat_lanes(widest_beat(recipe, lanes, record.band_values))
     economies = stage.fabric_adders, stage.vector_folds
-    return EngineShape(recipe.block_float, lanes, rows, columns, vector, beat, *economies)
+    return EngineShape(recipe.number_format, lanes, rows, columns, vector, beat, *economies)

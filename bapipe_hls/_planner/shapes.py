@@ -14,6 +14,7 @@ from bapipe_hls._fpga.passes.routines import Passes
 from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape, Extras
 from bapipe_hls._fpga.units.engine import logic_of
 from bapipe_hls._fpga.units.memories import placements
+from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._planner.allocation import largest_buffer_bytes
 from bapipe_hls._planner.costs import RangeCosts
 from bapipe_hls._planner.ports import beside_the_kernel, dram_pace
@@ -34,12 +35,12 @@ def _room(site: Site) -> Resources:
 
 
 def shapes_for(
-    site: Site, block_float: bool, lanes: int, extras: Extras, widest_beat: int
+    site: Site, number_format: NumberFormat, lanes: int, extras: Extras, widest_beat: int
 ) -> list[EngineShape]:
     """Smallest first. Where nothing else fits, the vector unit is folded."""
     beat, room = site.board.beat_lanes(widest_beat), _room(site)
     shapes = [
-        EngineShape(block_float, lanes, p * lanes, q * lanes, v * lanes, beat)
+        EngineShape(number_format, lanes, p * lanes, q * lanes, v * lanes, beat)
         for p, q, v in product(ARRAY_WORDS, ARRAY_WORDS, VECTOR_WORDS)
     ]
     fitting = [x for shape in shapes for x in _fitted(shape, extras, room)]
@@ -86,7 +87,7 @@ class SiteOptions:
     def __init__(self, costs: RangeCosts, site: Site) -> None:
         network = costs.network
         self.shapes, self._for_any_layer = (
-            shapes_for(site, network.recipe.block_float, network.lanes, x, network.widest_beat)
+            shapes_for(site, network.recipe.number_format, network.lanes, x, network.widest_beat)
             for x in (costs.extras_before_loss, costs.extras)
         )
         self.shapes += [x for x in self._for_any_layer if x not in self.shapes]

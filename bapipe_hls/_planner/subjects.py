@@ -10,6 +10,7 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.scores import ends_in_sigmoid, scores_of
+from bapipe_hls._ir.number_format import FP32
 from bapipe_hls._planner.fpga import FpgaSubject
 from bapipe_hls._planner.gpu.measured import Run, with_measurements
 from bapipe_hls._planner.gpu.pipedream import read_pipedream
@@ -72,8 +73,10 @@ def subject_for(
                 "cluster such as 8xv100."
             )
         return FpgaSubject(graph, recipe, cluster)
-    if recipe.block_float:
-        raise InputError("bfp16 is the FPGA kernels' format. Use --precision fp32 on this cluster.")
+    if recipe.number_format != FP32:
+        raise InputError(
+            f"{recipe.precision} is the FPGA kernels' format. Use --precision fp32 on this cluster."
+        )
     devices = {site.device.name: site.processor for site in cluster.sites}
 
     @cache

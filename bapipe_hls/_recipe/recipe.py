@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from bapipe_hls._checks import check_choice, check_count
 from bapipe_hls._errors import InputError
+from bapipe_hls._ir.number_format import NUMBER_FORMATS, NumberFormat
 
-PRECISIONS = ("bfp16", "fp32")
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw")
 LOSSES = ("cross-entropy", "mse")
 BATCHNORM_MODES = ("train", "frozen")
@@ -35,14 +35,14 @@ class Recipe:
             raise InputError(
                 f"--freeze and --unfreeze take at most {MAX_PATTERNS:,} patterns. Use wildcards."
             )
-        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("precision", self.precision, NUMBER_FORMATS)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("loss", self.loss, LOSSES)
         check_choice("batchnorm mode", self.batchnorm, BATCHNORM_MODES)
 
     @property
-    def block_float(self) -> bool:
-        return self.precision == "bfp16"
+    def number_format(self) -> NumberFormat:
+        return NUMBER_FORMATS[self.precision]
 
 
 def check_passes(stages: int, micro_batches: int) -> None:

@@ -20,7 +20,11 @@ from bapipe_host.packing import Array
 
 def deciding_buffers(network: Network) -> set[Buffer]:
     """The activations that are compared, quantised or rounded to bf16."""
-    deciding = {*COMPARISONS, Op.PRODUCT} if network.recipe.block_float else set(COMPARISONS)
+    deciding = (
+        {*COMPARISONS, Op.PRODUCT}
+        if network.recipe.number_format.shares_exponents
+        else set(COMPARISONS)
+    )
     layers = (*network.training.layers, *network.backward, *network.prediction.layers)
     return network.tier.bf16 | {
         operand.buffer

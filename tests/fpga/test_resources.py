@@ -13,6 +13,7 @@ from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.engine import breakdown, logic_of
 from bapipe_hls._fpga.units.memories import bank_depth, bram18_blocks, geometry, uram_blocks
 from bapipe_hls._fpga.units.parts import Cost
+from bapipe_hls._ir.number_format import BFP16, FP32
 from bapipe_hls._ir.primitive import NARROW_OPS, Op
 
 
@@ -109,7 +110,7 @@ def test_flip_flops_never_run_out_first():
     }
     words, both, fitting = (1, 2, 3, 4), (False, True), 0
     for bfp, n, p, q, v, fabric in product(both, (4, 8, 16, 32), words, words, (1, 2, 4), both):
-        shape = EngineShape(bfp, n, p * n, q * n, v * n, 4, fabric)
+        shape = EngineShape(BFP16 if bfp else FP32, n, p * n, q * n, v * n, 4, fabric)
         for extras in (Extras(), Extras(tuple(NARROW_OPS), tuple(Unit))):
             dsp, lut = logic_of(shape, extras)
             flip_flops = sum(cost.ff for cost in breakdown(shape, extras).values())
@@ -119,10 +120,10 @@ def test_flip_flops_never_run_out_first():
     assert fitting > 1000
 
 
-@pytest.mark.parametrize(("block_float", "adders"), [(True, 8 * 24 // 4), (False, 8 * 24)])
-def test_fabric_adders_trade_dsps_for_luts(block_float, adders):
+@pytest.mark.parametrize(("number_format", "adders"), [(BFP16, 8 * 24 // 4), (FP32, 8 * 24)])
+def test_fabric_adders_trade_dsps_for_luts(number_format, adders):
     plain, fabric = (
-        logic_of(EngineShape(block_float, 4, 8, 24, 16, 4, choice), Extras()) for choice in (0, 2)
+        logic_of(EngineShape(number_format, 4, 8, 24, 16, 4, choice), Extras()) for choice in (0, 2)
     )
     assert plain.dsp - fabric.dsp == 2 * (adders + 16)
     assert fabric.lut > plain.lut
@@ -137,7 +138,7 @@ def test_memory_comes_in_whole_blocks(depth, width, bram18, uram):
 
 
 def test_bank_depths():
-    shape = EngineShape(True, 8, 24, 8, 8, 4)
+    shape = EngineShape(BFP16, 8, 24, 8, 8, 4)
     assert shape.banks("tensors") == 4
     form = geometry(shape, "tensors", Extras())
     depths = [bank_depth(form, 32 * words, "bram") for words in (0, 1, 512, 513)]

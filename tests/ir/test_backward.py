@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from bapipe_hls._ir.backward import as_gathers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
+from bapipe_hls._ir.number_format import FP32
 from bapipe_hls._ir.primitive import Index, Op, Primitive, access
 from bapipe_hls._ir.views import lane_view
 
@@ -18,7 +19,7 @@ def test_gathers_give_what_the_scatter_would(length, places, taps, stride, dilat
     scatter = Primitive(Op.MULTIPLY_ADD, (places, taps), access(out, position), operands, "")
     memory = {view.buffer: np.arange(1.0, view.buffer.size + 1) ** 2 for view in (left, right)}
     memory[out.buffer] = np.full(out.buffer.size, np.nan)
-    Interpreter(4, block_float=False, memory=memory).run(as_gathers(scatter))
+    Interpreter(4, FP32, memory=memory).run(as_gathers(scatter))
 
     expected = np.zeros(length)
     for place, tap in np.ndindex(places, taps):

@@ -56,7 +56,7 @@ def forced_plan(
         sites[0].board.beat_lanes(network.widest_beat) if lanes > 8 else min(4, network.widest_beat)
     )
     shape = EngineShape(
-        recipe.block_float, lanes, *(lanes * words for words in widths), beat, 0, folds
+        recipe.number_format, lanes, *(lanes * words for words in widths), beat, 0, folds
     )
     stages = tuple(
         Stage(

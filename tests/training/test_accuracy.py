@@ -60,7 +60,7 @@ def test_bfp16_is_within_a_point_of_fp32(build, seeds, tmp_path):
         shape = (3, 24, 24) if build is models.resnet else shape
         model = models.export(module, shape, tmp_path / "m.onnx")
         runs.append([accuracy(model, shape, precision) for precision in ("fp32", "bfp16")])
-    exact, block_float = np.mean(runs, axis=0)
+    exact, bfp16 = np.mean(runs, axis=0)
     print(f"fp32 and bfp16, by seed: {np.round(runs, 3).tolist()}")
     assert exact > 0.9
-    assert abs(block_float - exact) <= 0.01
+    assert abs(bfp16 - exact) <= 0.01

@@ -31,7 +31,7 @@ class Pager:
 
     def is_packed(self, buffer: Buffer) -> bool:
         """Whether the array reads it from the memory of bfp16 weights."""
-        return self._network.recipe.block_float and buffer.tiled is not None
+        return self._network.recipe.number_format.shares_exponents and buffer.tiled is not None
 
     def refresh(self, parameters: Iterable[Buffer]) -> Iterator[Primitive]:
         for master in parameters:

@@ -29,9 +29,9 @@ def _tile_cycles(instruction: Instruction, shape: EngineShape) -> _TileCycles:
     fill, group = instruction.fill, instruction.group
     packed, turns_a = instruction.packed is not None, _is_turned(instruction)
     by_columns = instruction.mode == Orientation.TURNED_TILE.value
-    turns_b = shape.block_float and not packed and not by_columns
+    turns_b = shape.number_format.shares_exponents and not packed and not by_columns
     b_in_state = not packed and instruction.buffers[Track.B].home not in _AMONG_TENSORS
-    own_way = packed or (b_in_state and not shape.block_float)
+    own_way = packed or (b_in_state and not shape.number_format.shares_exponents)
     overlaps = (turns_a or own_way) and not (b_in_state and instruction.in_place)
 
     load = fill + (not turns_b)
@@ -99,7 +99,7 @@ def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
         Unit.ARRAY,
         product.note,
         {Track.A: roles.streamed.buffer, Track.B: held, Track.OUT: product.out.buffer},
-        Track.B if shape.block_float and held.tiled else None,
+        Track.B if shape.number_format.shares_exponents and held.tiled else None,
         tracks.origins,
         tracks.limits,
         outer,

@@ -50,7 +50,7 @@ def _adder(shape: EngineShape, kind: int = ADDER_KINDS) -> Cost:
 
 def _multipliers(shape: EngineShape) -> list[_Count]:
     macs = shape.rows * shape.columns
-    if not shape.block_float:
+    if not shape.number_format.shares_exponents:
         return [(macs, parts.FLOAT_MULTIPLY), (macs, _adder(shape)), (macs, parts.FLOAT_CELL)]
     blocks = macs // shape.lanes
     return [(macs, parts.INTEGER_MAC), (blocks, parts.TO_FLOAT), (blocks, _adder(shape))]
@@ -69,8 +69,8 @@ def _next_up(costs: Mapping[int, Cost], size: int, count: float) -> _Count:
 def _feed(shape: EngineShape) -> Iterator[_Count]:
     """What lies between the memories and the multipliers."""
     rows, columns = shape.rows, shape.columns
-    turned = round_up(columns, rows) if shape.block_float else rows
-    line, bits = max(turned, columns), 16 if shape.block_float else 32
+    turned = round_up(columns, rows) if shape.number_format.shares_exponents else rows
+    line, bits = max(turned, columns), shape.number_format.bits
     yield _next_up(parts.TRANSPOSER_BANK, rows, turned)
     yield _rotator(rows, 2 * turned * 32)
     yield _rotator(line, line * bits)  # onto the tile's diagonals
@@ -78,7 +78,7 @@ def _feed(shape: EngineShape) -> Iterator[_Count]:
     yield max(rows, columns) + turned + columns, parts.CHOICE
     # A gradient waits for its adder.
     yield columns * ceil_div(shape.array_depth, parts.DELAY_CYCLES), parts.DELAY
-    if shape.block_float:
+    if shape.number_format.shares_exponents:
         yield line / 2, parts.CHOICE  # stored weights or a quantised line
         yield line, parts.QUANTISER
         yield line // shape.lanes + 1, parts.CHOICE  # a square of weights: its exponents, its place
@@ -117,7 +117,7 @@ def _memory_ports(shape: EngineShape, extras: Extras) -> Iterator[_Count]:
     # Partial sums start in the first bank, so nothing is rotated.
     yield shape.columns + shape.vector_lanes, parts.READ_LANE[1]
     yield shape.columns + shape.vector_lanes, parts.WRITE_LANE[1]
-    if shape.block_float:  # the array reads and writes packed weights
+    if shape.number_format.shares_exponents:  # the array reads and writes packed weights
         yield _next_up(parts.READ_LANE, banks, wide / 2)
         yield _next_up(parts.WRITE_LANE, banks, banks * word / 2)
     if extras.uses_dram:

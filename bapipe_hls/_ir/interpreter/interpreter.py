@@ -9,6 +9,7 @@ import numpy as np
 
 from bapipe_hls._graph.weights import HUGE
 from bapipe_hls._ir.interpreter import numbers, products
+from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns
 from bapipe_hls._ir.products import roles_of
 from bapipe_hls._ir.views import Buffer
@@ -37,7 +38,7 @@ class Interpreter:
     """
 
     lanes: int
-    block_float: bool
+    number_format: NumberFormat
     array_rows: int | None = None
     memory: dict[Buffer, Array] = field(default_factory=dict)
     observed: Mapping[Buffer, Array] = field(default_factory=dict)
@@ -157,7 +158,7 @@ class Interpreter:
             tiled = source.buffer.tiled is not None
             values = np.where(mask, self._entering(source, product), 0)
             values = products.in_blocks(values, product, roles, kept, tile, self.lanes)
-            return numbers.quantised(values, (3,)) if self.block_float and not tiled else values
+            return values if tiled else self.number_format.rounded(values, (3,))
 
         a = blocks(roles.streamed, roles.rows, _inside(product))
         b = blocks(roles.held, [roles.column], True)
@@ -166,7 +167,7 @@ class Interpreter:
         where = products.grouped(_grid(product.out.address, product), product, groups)
         start = out[where] if product.adds_to_out else np.zeros((), out.dtype)
         if self.array_rows:
-            result = products.rounded_sum(start, a, b, tile, self.block_float)
+            result = products.rounded_sum(start, a, b, tile, self.number_format)
         else:
             result = start + products.exact_sum(a, b)
         self._store(product.out.buffer, where, result)
@@ -174,14 +175,14 @@ class Interpreter:
     def _entering(self, source: Access, product: Primitive) -> Array:
         """An operand as the array's quantisers meet it."""
         buffer, where = source.buffer, _grid(source.address, product)
-        if self.block_float and buffer.tiled:
+        if self.number_format.shares_exponents and buffer.tiled:
             if buffer not in self._weights:
                 self._weights[buffer] = numbers.quantised_weights(
-                    self.memory[buffer], buffer, self.lanes
+                    self.memory[buffer], buffer, self.lanes, self.number_format
                 )
             return self._weights[buffer].take(where, mode="clip")
         own = self.memory[buffer].take(where, mode="clip")
-        imposes = self.block_float and buffer not in self.bf16
+        imposes = self.number_format.shares_exponents and buffer not in self.bf16
         return self._imposed(own, buffer, where) if imposes else own
 
 

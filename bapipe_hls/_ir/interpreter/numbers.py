@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._ir.views import Buffer, round_up
 from bapipe_host.packing import Array, bf16_bits
 
-_MANTISSA_BITS = 15
 _TANH_SERIES_BELOW = 0.125
-_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 def padded(values: Array, axis: int, multiple: int) -> Array:
@@ -16,23 +15,15 @@ def padded(values: Array, axis: int, multiple: int) -> Array:
     return np.pad(values, widths)
 
 
-def quantised(values: Array, block_axes: tuple[int, ...]) -> Array:
-    """Rounds to 16-bit mantissas that share an exponent along `block_axes`."""
-    magnitudes = np.abs(values.astype(np.float64))
-    magnitudes[magnitudes < _SMALLEST_NORMAL] = 0
-    _, exponents = np.frexp(magnitudes.max(axis=block_axes, keepdims=True))
-    unit = np.ldexp(1.0, exponents - _MANTISSA_BITS)
-    mantissas = np.minimum(np.floor(magnitudes / unit + 0.5), 2**_MANTISSA_BITS - 1)
-    return np.asarray(np.copysign(mantissas * unit, values))
-
-
-def quantised_weights(flat: Array, buffer: Buffer, lanes: int) -> Array:
+def quantised_weights(
+    flat: Array, buffer: Buffer, lanes: int, number_format: NumberFormat
+) -> Array:
     """One exponent for each square tile, so that it serves the transposed product too."""
     assert buffer.tiled
     matrices, rows, _ = buffer.tiled
     whole = padded(flat.reshape(matrices, rows, -1), 1, lanes)
     tiles = whole.reshape(matrices, whole.shape[1] // lanes, lanes, -1, lanes)
-    return quantised(tiles, (2, 4)).reshape(whole.shape)[:, :rows].ravel()
+    return number_format.rounded(tiles, (2, 4)).reshape(whole.shape)[:, :rows].ravel()
 
 
 def squashed(x: Array, tanh: bool) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bapipe_hls._ir.interpreter.numbers import padded
+from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._ir.primitive import Primitive
 from bapipe_hls._ir.products import Orientation, Roles
 from bapipe_host.packing import Array
@@ -34,13 +35,13 @@ def exact_sum(a: Array, b: Array) -> Array:
     return np.asarray(a.reshape(*a.shape[:2], -1) @ b.reshape(*b.shape[:2], -1).swapaxes(1, 2))
 
 
-def rounded_sum(start: Array, a: Array, b: Array, tile: int, block_float: bool) -> Array:
+def rounded_sum(start: Array, a: Array, b: Array, tile: int, number_format: NumberFormat) -> Array:
     """In float32: a tree within each tile, and then tile after tile."""
     lanes = a.shape[-1]
 
     def dot(block: int) -> Array:
         left, right = a[:, :, block], b[:, :, block]
-        if block_float:  # float64 holds a block's integer sum exactly
+        if number_format.shares_exponents:  # float64 holds a block's integer sum exactly
             return exact_sum(left, right).astype(np.float32)
         return _tree(range(lanes), lambda i: left[:, :, None, i] * right[:, None, :, i])
 
