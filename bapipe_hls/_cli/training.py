@@ -87,7 +87,7 @@ def run_training(
             result = _train(trainer, epochs.batches(start), steps, settings.trace, keeper)
             if held_out and not result["stopped_by"]:
                 with working("Evaluating"):
-                    result |= loop.score(trainer, held_out, plan)
+                    result |= loop.score(trainer, held_out)
         except BaseException:
             keeper.say_where()
             raise

@@ -14,11 +14,11 @@ from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Port
-from bapipe_hls._graph.scores import scores_of
 from bapipe_hls._graph.weights import Floats, Role, Shape
-from bapipe_hls._ir.optimizers import step_scalars
 from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.design import Design
+from bapipe_hls._recipe.losses import Loss
+from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 from bapipe_host.manifest import Manifest, Receiver, StageManifest
 from bapipe_host.packing import Array
 
@@ -36,7 +36,7 @@ def random_values(graph: Graph, seed: int) -> dict[str, Floats]:
     return values
 
 
-def random_batch(graph: Graph, loss: str, count: int, seed: int, positive: bool = False) -> Batch:
+def random_batch(graph: Graph, loss: Loss, count: int, seed: int, positive: bool = False) -> Batch:
     random = np.random.RandomState(seed)
 
     def floats(shape: Shape) -> Floats:
@@ -49,10 +49,9 @@ def random_batch(graph: Graph, loss: str, count: int, seed: int, positive: bool 
         return whole(port.data_shape, port.limit or 2) if port.whole else floats(port.data_shape)
 
     inputs = {name: draw(port) for name, port in graph.inputs.items()}
-    if loss == "mse":
-        return Batch(inputs, floats(graph.output.data_shape))
-    scores = scores_of(graph)
-    return Batch(inputs, whole(scores.label_shape, scores.classes))
+    if loss.classes:
+        return Batch(inputs, whole(loss.target_shape, loss.classes))
+    return Batch(inputs, floats(loss.target_shape))
 
 
 # These are undefined or overflow for some values.
@@ -79,7 +78,8 @@ class Trial(NamedTuple):
 
 def trial_for(design: Design, manifest: Manifest, count: int, seed: int) -> Trial:
     """Random ones. If those leave a function's domain: positive data, then the file's weights."""
-    graph, loss = design.network.graph, design.network.recipe.loss
+    graph = design.network.graph
+    loss = LOSSES[design.network.recipe.loss](graph)
     first = Trial(random_values(graph, seed), random_batch(graph, loss, count, seed))
     operations = (layer.operation for layer in graph.layers)
     if not any(isinstance(x, ops.Map) and x.function in _PARTIAL for x in operations):
@@ -192,7 +192,7 @@ def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
         pipeline.accumulate(repeated, SEED)
         # Adam amplifies rounding, so the update starts from the golden gradients.
         pipeline.set_gradients(pipeline.gradients())
-        pipeline.update(step_scalars(network.recipe.optimizer, 0.05, 0.01, step=1))
+        pipeline.update(OPTIMIZERS[network.recipe.optimizer].scalars(0.05, 0.01, step=1))
         pipeline.values()
     return [recorder.calls for recorder in recorders]
 

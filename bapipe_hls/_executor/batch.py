@@ -5,12 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-import numpy as np
-
 from bapipe_hls._errors import InputError
 from bapipe_host.packing import Array
-
-IGNORED_LABEL = -100  # as in torch
 
 
 @dataclass(frozen=True)
@@ -25,13 +21,6 @@ class Batch:
 
     def __getitem__(self, samples: slice | Array) -> "Batch":
         return Batch({name: x[samples] for name, x in self.inputs.items()}, self.targets[samples])
-
-    def target_weights(self, loss: str) -> Array:
-        """Both losses are a mean over every target that counts."""
-        if loss == "mse":
-            return np.full(len(self), 1 / self.targets.size)
-        counts = self.targets != IGNORED_LABEL
-        return np.asarray(counts / max(counts.sum(), 1))
 
 
 def micro_batches_in(total: int, samples: int, needs_pairs: bool = False) -> list[slice]:

@@ -18,7 +18,7 @@ from bapipe_hls._executor.peers import Peers
 from bapipe_hls._executor.stage_threads import Place, StageThreads
 from bapipe_hls._executor.state import StageStates
 from bapipe_hls._fpga.passes.routines import PASSES
-from bapipe_hls._ir.optimizers import step_scalars
+from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
 from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_host.manifest import Manifest
@@ -71,7 +71,8 @@ class Pipeline(StageStates):
     def accumulate(self, batch: Batch, seed: int) -> Report:
         """Micro-batches that a short batch does not reach are left out."""
         self._step_start = time.perf_counter()
-        port, weights = self._manifest.batchnorm, batch.target_weights(self._manifest.loss)
+        port = self._manifest.batchnorm
+        weights = LOSSES[self._manifest.loss].target_weights(batch.targets)
         runs = micro_batches_in(len(batch), self.samples, port is not None and port.needs_pairs)
         count, parts = len(runs), [(batch[run], weights[run]) for run in runs]
         lists = [[x for x in actions if x.micro_batch < count] for actions in self._actions]
@@ -118,7 +119,7 @@ class Pipeline(StageStates):
         self._threads.drivers[index].submit(kind.value, message, micro_batch, seed)
 
     def step_optimizer(self, lr: float, weight_decay: float, step: int) -> list[int]:
-        return self.update(step_scalars(self._manifest.optimizer, lr, weight_decay, step))
+        return self.update(OPTIMIZERS[self._manifest.optimizer].scalars(lr, weight_decay, step))
 
     def update(self, scalars: Sequence[float]) -> list[int]:
         """Returns the stages in which the update overflowed."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.stage_threads import StageThreads
-from bapipe_hls._ir.optimizers import MOMENTS
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array, CopyMap
@@ -33,7 +33,7 @@ def _laid_over(tensors: dict[str, Array], copies: _Held) -> dict[str, Array]:
 
 class StageStates:
     def __init__(self, manifest: Manifest, threads: StageThreads) -> None:
-        self._threads, self._moments = threads, MOMENTS[manifest.optimizer]
+        self._threads, self._moments = threads, len(OPTIMIZERS[manifest.optimizer].moments)
         self._images = list(map(StageImages, manifest.stages))
         self._loaded: Tensors = {}
         self._uses = _summed((x, np.ones(())) for stage in self._images for x in stage.trained)

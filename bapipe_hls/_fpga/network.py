@@ -12,16 +12,16 @@ from bapipe_hls._fpga.passes.bands import banded
 from bapipe_hls._fpga.passes.reductions import spread
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import WindowAxis
-from bapipe_hls._graph.scores import scores_of
 from bapipe_hls._ir.backward import differentiate
 from bapipe_hls._ir.builder import Builder
 from bapipe_hls._ir.decompose import decompose
-from bapipe_hls._ir.losses import add_loss
 from bapipe_hls._ir.primitive import Primitive, turns
 from bapipe_hls._ir.store import Store
 from bapipe_hls._ir.tier import Tier, bf16_layers_of
 from bapipe_hls._ir.views import Buffer, Home, View
+from bapipe_hls._recipe.losses import add_loss
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import LOSSES
 
 ByLayer = Sequence[Sequence[Primitive]]
 Cuts = list[list[Buffer]]  # for each place before, between and after the layers: what crosses it
@@ -124,9 +124,9 @@ def build_network(
     build = Builder(graph, store, samples, True, batch_statistics)
     if batch_statistics and samples > 1:
         build.expect_padding()
-    scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
-    layers = _by_layer(build, graph, scores.fused if scores else {})
-    loss = add_loss(build, graph, scores)
+    criterion = LOSSES[recipe.loss](graph)
+    layers = _by_layer(build, graph, criterion.fused)
+    loss = add_loss(build, criterion, build.views[graph.output_name])
     layers[-1] += build.take()
     forward, backward = _fitted(graph, [layers, differentiate(layers, loss.value, store)], store)
     training = Pass(forward, build.inputs, store.loss, build.windows, build.shares)

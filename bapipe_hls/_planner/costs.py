@@ -23,12 +23,12 @@ from bapipe_hls._fpga.units.cursors import PARTIAL_ROWS
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import Counts, Tables, table_blocks
 from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
-from bapipe_hls._ir import optimizers
 from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.dram_costs import DramCosts
 from bapipe_hls._planner.pass_costs import PassCosts, band_floats
 from bapipe_hls._planner.workload import Table, over_ranges, places_for
+from bapipe_hls._recipe.registry import OPTIMIZERS
 
 MOST_STAGES = 256  # also bounds the places: tables grow with the square of their number
 _SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it
@@ -90,7 +90,7 @@ class RangeCosts:
         return self._stager.blocks(self._stager.layers(sections, later), later, {})
 
     def _count_parameters(self, used: _ByLayer, state: State) -> None:
-        pager, moments = self._stager.pager, optimizers.MOMENTS[self.network.recipe.optimizer]
+        pager, moments = self._stager.pager, len(OPTIMIZERS[self.network.recipe.optimizer].moments)
         self.trained = self._union(used, lambda b: b.home is Home.TRAINED)
         self._far_trained = self._union(
             used, lambda b: b.home is Home.TRAINED and b in state.in_dram
@@ -107,7 +107,7 @@ class RangeCosts:
         self, used: _ByLayer, state: State, read_back: _ByLayer, waiting: _ByLayer
     ) -> DramCosts:
         network, tier = self.network, self.network.tier
-        copies = 2 + optimizers.MOMENTS[network.recipe.optimizer]
+        copies = 2 + len(OPTIMIZERS[network.recipe.optimizer].moments)
         fixed = self._union(used, lambda b: b.home in (Home.FIXED, Home.STATISTIC))
         far_fixed = self._union(used, lambda b: b.home is Home.FIXED and b in state.in_dram)
 
@@ -138,8 +138,8 @@ class RangeCosts:
     def _update(self) -> list[Primitive]:
         optimizer = self.network.recipe.optimizer
         pool = Buffer(_SAMPLE_POOL)
-        moments = [pool] * optimizers.MOMENTS[optimizer]
-        steps = optimizers.update(optimizer, pool, pool, moments, Buffer(self.network.lanes))
+        moments = [pool] * len(OPTIMIZERS[optimizer].moments)
+        steps = OPTIMIZERS[optimizer].update(pool, pool, moments, Buffer(self.network.lanes))
         return [copy("zero", pool, None), *steps]
 
     def _union(
@@ -281,7 +281,7 @@ class RangeCosts:
         packing = 2 * (1 + 1 / shape.lanes) / shape.columns * shape.number_format.shares_exponents
         each = self._update_cycles[unit] + packing
         # From DRAM, each pool is read and written; gradients are cleared, and weights read again.
-        floats = 2 * (3 + optimizers.MOMENTS[self.network.recipe.optimizer])
+        floats = 2 * (3 + len(OPTIMIZERS[self.network.recipe.optimizer].moments))
         far = max(floats * pace / FULL_PACE / shape.beat_lanes - each, 0)
         return np.asarray(self.trained[where] * each + self._far_trained[where] * far)
 

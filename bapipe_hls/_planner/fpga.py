@@ -18,7 +18,6 @@ from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
-from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._ir.views import ceil_div, round_up
 from bapipe_hls._planner.allocation import buffer_bytes
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Work
@@ -29,6 +28,7 @@ from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._planner.shapes import LANES, SiteOptions, passes_for, shapes_for
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._schedules.simulator import StageTimes
 
 _BYTES_FOR_A_BAND_VALUE = 64  # of a region's memory; the rest is for weights
@@ -201,7 +201,7 @@ class FpgaSubject:
         """On chip, at the least."""
         packed = self.recipe.number_format.packed_bytes
         if self.spill is Spill.NOTHING:
-            return values * (4 * (2 + MOMENTS[self.recipe.optimizer]) + packed)
+            return values * (4 * (2 + len(OPTIMIZERS[self.recipe.optimizer].moments)) + packed)
         return values * (packed or 4)
 
     def tiers(self, spill_weights: bool) -> Iterator["FpgaSubject"]:

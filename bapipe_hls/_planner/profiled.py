@@ -10,13 +10,13 @@ import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._ir.optimizers import MOMENTS
 from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
 from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of, running
 from bapipe_hls._planner.gpu.profile import Overheads, Profile, update_traffic
 from bapipe_hls._planner.routes import ring_all_reduce
 from bapipe_hls._planner.workload import Holding, Table, Vector, Workload, over_ranges, places_for
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
 
@@ -33,7 +33,7 @@ class Totals:
         self.seconds = {name: own[:, :3] for name, own in seconds.items()}
         self.apart = {name: own[:, 3] for name, own in seconds.items()}
         self.trained = running(x.trained_bytes for x in nodes)
-        copies = 2 + MOMENTS[recipe.optimizer]
+        copies = 2 + len(OPTIMIZERS[recipe.optimizer].moments)
         self.lasting = copies * self.trained + running(x.frozen_bytes for x in nodes)
         self.footprint = Footprint(profile)
         self.activations, self.gradients = self.footprint.activations, self.footprint.gradients

@@ -16,6 +16,7 @@ from bapipe_hls._planner.search import QUICK, fastest
 from bapipe_hls._planner.setting import Setting, deal
 from bapipe_hls._planner.workload import Subject, Workload
 from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES, Recipe
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._schedules.registry import SCHEDULES
 
 _GROWTHS = (2, 3, 4, 8)
@@ -142,7 +143,7 @@ def _remedies(
             if fits(replace(free, cluster=cluster), subject, workload):
                 yield f"on {cluster}" + " without --stages" * bool(request.stages)
                 break
-    if frugal.recipe.optimizer != "sgd":
+    if OPTIMIZERS[frugal.recipe.optimizer].moments:
         with_sgd = subject_for(replace(frugal.recipe, optimizer="sgd"))
         if fits(request, with_sgd, with_sgd.like(frugal)):
             yield "with --optimizer sgd"

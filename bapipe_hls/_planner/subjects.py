@@ -9,7 +9,6 @@ from bapipe_hls._errors import InputError, about
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.scores import ends_in_sigmoid, scores_of
 from bapipe_hls._ir.number_format import FP32
 from bapipe_hls._planner.fpga import FpgaSubject
 from bapipe_hls._planner.gpu.measured import Run, with_measurements
@@ -18,6 +17,7 @@ from bapipe_hls._planner.gpu.profile import Profile
 from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.profiled import ProfiledSubject
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.registry import SCHEDULES
 
 
@@ -36,8 +36,7 @@ def graph_for(model: Model, recipe: Recipe) -> Graph | None:
     if model._pipedream is not None:
         return None
     graph = import_graph(model, recipe.input_shapes, recipe.freeze, recipe.unfreeze)
-    if recipe.loss == "cross-entropy":
-        scores_of(graph)
+    LOSSES[recipe.loss](graph)  # which refuses an output that does not suit it
     return graph
 
 
@@ -50,12 +49,7 @@ def misfit_recipe(graph: Graph, recipe: Recipe) -> str | None:
             "would use stale ones. An export of momentum=None is like that. Give it a momentum "
             "such as 0.1 and export again, or use --batchnorm frozen."
         )
-    if recipe.loss != "cross-entropy" or not ends_in_sigmoid(graph):
-        return None
-    return (
-        "The output has been through a Sigmoid, and cross-entropy would still treat it as scores "
-        "for a softmax. Export the model without the Sigmoid, or use --loss mse."
-    )
+    return LOSSES[recipe.loss].misfit(graph)
 
 
 def subject_for(

@@ -7,8 +7,8 @@ from bapipe_hls._checks import check_choice, check_count
 from bapipe_hls._errors import InputError
 from bapipe_hls._ir.number_format import NUMBER_FORMATS, NumberFormat
 
-OPTIMIZERS = ("sgd", "momentum", "adam", "adamw")
-LOSSES = ("cross-entropy", "mse")
+from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
+
 BATCHNORM_MODES = ("train", "frozen")
 MAX_BATCH = 2**24
 MAX_MICRO_BATCHES = 4096  # each has two rows in every kernel's action table

@@ -18,12 +18,11 @@ from bapipe_hls._errors import InputError, RunError, about
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._files import is_special, remove_partials, replacing
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._ir.optimizers import MOMENTS
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._text import listed
 
 _NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")
 _HEADER_BYTES, _MODEL_BYTES, _MOST_TENSORS = 2**26, 2**27, 200_000
-_MOMENT_NAMES = {0: (), 1: ("momentum_buffer",), 2: ("exp_avg", "exp_avg_sq")}  # as in torch
 _VALUES = "value"
 _DAMAGE = SafetensorError, zlib.error, OSError, ValueError, KeyError, TypeError, AttributeError
 
@@ -112,7 +111,7 @@ def non_finite(*groups: Tensors) -> list[str]:
 
 
 def _groups(optimizer: str) -> tuple[str, ...]:
-    return (_VALUES, *_MOMENT_NAMES[MOMENTS[optimizer]])
+    return (_VALUES, *OPTIMIZERS[optimizer].moments)
 
 
 def checkpoint_file(folder: Path) -> Path:
@@ -176,7 +175,8 @@ def _check_size(path: Path, graph: Graph | None) -> None:
             raise ValueError(f"it passes the limit of {_MOST_TENSORS:,} tensors")
     if graph:
         values = sum(x.value.nbytes for x in graph.parameters.values())
-        if (size := path.stat().st_size) > _HEADER_BYTES + (1 + max(_MOMENT_NAMES)) * values:
+        copies = max(len(_groups(name)) for name in OPTIMIZERS)
+        if (size := path.stat().st_size) > _HEADER_BYTES + copies * values:
             raise InputError(
                 f"It has {size:,} bytes, so it is for a larger model than this one. "
                 "Resume with the model that it was made with, or start again in another folder."

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from bapipe_hls._errors import InputError, about
-from bapipe_hls._executor.batch import IGNORED_LABEL, Batch
+from bapipe_hls._executor.batch import Batch
 from bapipe_hls._graph.graph import Graph
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._training.data import checked_batch
 from bapipe_hls._training.npz import Npz, opened
 from bapipe_hls._training.splits import chosen_keys
@@ -37,20 +38,20 @@ def read_data(
     names = [[name] for name in graph.inputs]
     if len(names) == 1:
         names = [["x"] if names[0][0].lower() == "y" else [*names[0], "x"]]
+    criterion = LOSSES[loss](graph)
     with opened(path) as file, about(path):
         try:
             archive = Npz(file)
             keys = chosen_keys(archive.keys, [*names, ["y"]], held_out, split)
             *arrays, targets = archive.arrays(keys)
             given = ["x"] if len(graph.inputs) == 1 else graph.inputs
-            batch = checked_batch(graph, loss, dict(zip(given, arrays, strict=True)), targets)
+            batch = checked_batch(graph, criterion, dict(zip(given, arrays, strict=True)), targets)
         except MemoryError:
             raise InputError(
                 "Its arrays do not fit in memory as float32. Use fewer samples, or pass batches to "
                 "Trainer.step in Python."
             ) from None
-        if loss != "mse" and (batch.targets == IGNORED_LABEL).all():
-            raise InputError(f"Every label is {IGNORED_LABEL}, which is ignored.")
+        criterion.check_data_set(batch.targets)
     for array, port in zip(arrays, graph.inputs.values(), strict=True):
         if array.dtype == np.uint8 and not port.whole and array.max() > 1 and not held_out:
             notify(

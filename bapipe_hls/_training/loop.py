@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._executor.batch import IGNORED_LABEL, Batch
-from bapipe_hls._graph.scores import scores_of
+from bapipe_hls._executor.batch import Batch
 from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._training.checkpoint import Position
@@ -98,12 +97,7 @@ def train(
     return progress
 
 
-def score(trainer: Trainer, data: Batch, plan: Plan) -> dict[str, float | None]:
-    """For a classifier, the accuracy over the labels that count; or else the mean squared error."""
-    outputs, graph = trainer.predict(data.inputs), graph_to_train(plan)
-    if plan._arrangement.recipe.loss == "mse":
-        error = np.mean(np.square(outputs - data.targets, dtype=float))
-        return {"accuracy": None, "eval_loss": float(error)}
-    choices = outputs.reshape(len(data), *graph.output.shape).argmax(scores_of(graph).axis)
-    right = choices.reshape(data.targets.shape) == data.targets
-    return {"accuracy": float(right[data.targets != IGNORED_LABEL].mean())}
+def score(trainer: Trainer, data: Batch) -> dict[str, float | None]:
+    """The loss's metric, under its key."""
+    value = trainer._loss.score(trainer.predict(data.inputs), data.targets)
+    return {"accuracy": None, trainer._loss.metric.key: value}

@@ -21,10 +21,10 @@ from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
-from bapipe_hls._ir.optimizers import DEFAULT_WEIGHT_DECAY
 from bapipe_hls._ir.views import ceil_div
 from bapipe_hls._planner.plan import Plan, checked_plan
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._text import listed
 from bapipe_hls._training.backends import BACKENDS, backend_name
@@ -109,10 +109,11 @@ class Trainer:
         self._arrangement, self._model = checked_plan(plan)._arrangement, plan._model
         self._graph, self._recipe = graph_to_train(plan), self._arrangement.recipe
         self._trains_batchnorm = trains_batchnorm(self._graph, self._recipe)
+        self._loss = LOSSES[self._recipe.loss](self._graph)
         self._backend = backend_name(plan, backend, bf16)
         self._has_own_seed, self._has_own_decay = seed is not None, weight_decay is not None
         if weight_decay is None:
-            weight_decay = DEFAULT_WEIGHT_DECAY[self._recipe.optimizer]
+            weight_decay = OPTIMIZERS[self._recipe.optimizer].weight_decay
         self._lr = _check_rate("The learning rate", lr)
         self._weight_decay = _check_rate("The weight decay", weight_decay)
         self._seed = check_count("The seed", 0 if seed is None else seed, least=0)
@@ -169,7 +170,7 @@ class Trainer:
         step only.
         """
         rate = self._lr if lr is None else _check_rate("The learning rate", lr)
-        batch = checked_batch(self._graph, self._recipe.loss, x, y)
+        batch = checked_batch(self._graph, self._loss, x, y)
         self._check_length(len(batch))
         self._check_unspoiled()
         report = self._pipeline.accumulate(batch, dropout_seed(self._seed, self.steps))

@@ -10,7 +10,7 @@ import numpy as np
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._executor.pipeline import Pipeline
-from bapipe_hls._ir.optimizers import step_scalars
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array
 from bapipe_host.stage import Device
@@ -67,7 +67,7 @@ class Exercise(NamedTuple):
             results: dict[str, Tensors] = {"gradient": pipeline.gradients()}
             given = lead.results if lead else results
             pipeline.set_gradients(given["gradient"])
-            pipeline.update(step_scalars(self.manifest.optimizer, 0.01, 0.01, step=1))
+            pipeline.update(OPTIMIZERS[self.manifest.optimizer].scalars(0.01, 0.01, step=1))
             results["updated value"] = pipeline.values()
             if lead:
                 pipeline.load(given["updated value"])

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import bapipe_hls as bp
+from bapipe_hls._recipe.losses.cross_entropy import CrossEntropy
 from bapipe_hls._training.data import checked_batch
 from support import models
 from support.autograd import assert_match, random_data
@@ -79,7 +80,9 @@ def assert_steps(backend, plan, module, shape, steps, tolerance=1e-4):
         loss = sum(functional.cross_entropy(module(a), b, reduction="sum") for a, b in parts)
         (loss / len(y)).backward()
 
-        report = backend.accumulate(checked_batch(plan._graph, "cross-entropy", x, y), seed)
+        report = backend.accumulate(
+            checked_batch(plan._graph, CrossEntropy(plan._graph), x, y), seed
+        )
         assert report == (pytest.approx(loss.item() / len(y), rel=tolerance), [])
         gradients = {name: weight.grad.numpy() for name, weight in module.named_parameters()}
         assert_match(backend.gradients(), gradients, tolerance)
@@ -88,6 +91,8 @@ def assert_steps(backend, plan, module, shape, steps, tolerance=1e-4):
         expected, found = statistics_of(module), backend.values()
         assert_match({name: found[name] for name in expected}, expected, tolerance / 10)
 
-    outputs, faults = backend.infer(checked_batch(plan._graph, "cross-entropy", x, y).inputs)
+    outputs, faults = backend.infer(
+        checked_batch(plan._graph, CrossEntropy(plan._graph), x, y).inputs
+    )
     assert faults == []
     assert_match({"y": outputs}, {"y": module.eval()(x.double()).detach().numpy()}, tolerance)

@@ -21,6 +21,7 @@ from bapipe_hls._planner.gpu.roofline import estimated
 from bapipe_hls._planner.plan import Plan
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._training.data import checked_batch
 
@@ -88,7 +89,7 @@ def on_torch(plan, **options):
 
 def torch_gradients(backend, plan, x, y, seed=0):
     report = backend.accumulate(
-        checked_batch(plan._graph, plan._arrangement.recipe.loss, x, y), seed
+        checked_batch(plan._graph, LOSSES[plan._arrangement.recipe.loss](plan._graph), x, y), seed
     )
     assert not report.non_finite_stages
     return report.loss, backend.gradients()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import bapipe_hls as bp
-from bapipe_hls._ir.optimizers import step_scalars
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from support.designs import forced_plan
 
 TORCH = {
@@ -29,6 +29,6 @@ def test_given_gradients_update_as_in_torch(name, weight_decay, mlp_file):
                 scales = 10.0 ** random.integers(-9, 1, value.shape)
                 value.grad = torch.tensor(random.normal(0, scales), dtype=torch.float32)
             trainer._pipeline.set_gradients({key: v.grad.numpy() for key, v in weights.items()})
-            trainer._pipeline.update(step_scalars(name, lr, trainer._weight_decay, step))
+            trainer._pipeline.update(OPTIMIZERS[name].scalars(lr, trainer._weight_decay, step))
             optimizer.step()
         torch.testing.assert_close(trainer.state_dict(), weights, rtol=0, atol=1e-6)

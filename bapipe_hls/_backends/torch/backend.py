@@ -47,7 +47,7 @@ class TorchBackend:
         assert plan._graph
         self._graph: Graph = plan._graph
         chosen, self._key = plan._arrangement, next(_KEYS)
-        self._spec, self._loss = plan_spec(self._graph, chosen, options.bf16), chosen.recipe.loss
+        self._spec = plan_spec(self._graph, chosen, options.bf16)
         self._spec.net.check_batchnorm(chosen.samples)
         self._names = list(map(chosen.describe_stage, range(len(chosen.stages))))
         self._holders = 1 if self._spec.replicates else len(self._names)  # of distinct weights
@@ -110,7 +110,7 @@ class TorchBackend:
         return {name: np.zeros(parameter.value.shape, np.float32) for name, parameter in trained}
 
     def accumulate(self, batch: Batch, seed: int) -> Report:
-        spec, weight = self._spec, float(batch.target_weights(self._loss).max())
+        spec, weight = self._spec, float(self._spec.net.loss.target_weights(batch.targets).max())
         needs_pairs = spec.net.batch_statistics and self._graph.needs_pairs
         runs = micro_batches_in(len(batch), spec.samples, needs_pairs)
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bapipe_hls._backends.torch.layers.call import Mode
 from bapipe_hls._backends.torch.links import Links
 from bapipe_hls._backends.torch.spec import Crossing
-from bapipe_hls._backends.torch.stage import Stage, Tensors, summed_loss
+from bapipe_hls._backends.torch.stage import Stage, Tensors
 from bapipe_hls._backends.torch.state import taint
 from bapipe_hls._backends.torch.weight_gradients import Deferred, Dense
 from bapipe_hls._executor.batch import micro_batches_in
@@ -50,7 +50,9 @@ class Tape:
         net = self._stage.net
         outputs = module(self._inputs, mode, self._deferred if self._splits else None, after_each)
         if targets is not None:
-            outputs = {LOSS: summed_loss(net, outputs[net.output_name], targets)}
+            outputs = {
+                LOSS: net.loss.on_torch(torch.nn.functional, outputs[net.output_name], targets)
+            }
         if torch.is_grad_enabled():
             self._roots = {n: get_gradient_edge(x) for n, x in outputs.items() if x.requires_grad}
         return {name: x.detach() for name, x in outputs.items()}

@@ -12,13 +12,13 @@ from bapipe_hls._frontend.readers.elementwise import PREDICATES
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
-from bapipe_hls._graph.probabilities import gives_probabilities
-from bapipe_hls._graph.scores import Scores, scores_of
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._ir.rules.norms import check_statistics
 from bapipe_hls._ir.store import Store
 from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.actions import Action
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.validator import check_nccl_order
@@ -51,8 +51,7 @@ class NetSpec:
     momenta: Mapping[str, float]  # of the statistics that training moves
     trackings: Mapping[str, Tracking]  # of the layers that move them
     batch_statistics: bool
-    scores: Scores | None  # None under `mse`
-    probabilities: bool  # the scores need no softmax
+    loss: Loss
     optimizer: str
     autocast: bool
 
@@ -109,7 +108,6 @@ def net_spec(graph: Graph, recipe: Recipe, autocast: bool) -> NetSpec:
         graph.check_tracking()
     weights = [x for layer in graph.layers for x in layer.inputs if isinstance(x, Weight)]
     roles = {name: parameter.role for name, parameter in graph.parameters.items()}
-    scores = scores_of(graph) if recipe.loss == "cross-entropy" else None
     return NetSpec(
         graph.inputs,
         graph.layers,
@@ -120,8 +118,7 @@ def net_spec(graph: Graph, recipe: Recipe, autocast: bool) -> NetSpec:
         graph.momenta if tracks else {},
         graph.trackings if tracks else {},
         tracks,
-        scores,
-        scores is not None and gives_probabilities(graph, scores),
+        LOSSES[recipe.loss](graph),
         recipe.optimizer,
         autocast,
     )
@@ -140,7 +137,7 @@ class PlanSpec:
         """Of all that decides which messages travel, in which order and of which shapes."""
         net = self.net
         cuts = [net.crossings(layers.start) for layers in self.stages]
-        weights = net.roles, net.trackings, net.optimizer, net.autocast, net.scores
+        weights = net.roles, net.trackings, net.optimizer, net.autocast, net.loss
         described = net.layers, weights, cuts, self.samples, self.stages, self.actions
         return hashlib.sha256(repr(described).encode()).hexdigest()
 

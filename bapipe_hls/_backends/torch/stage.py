@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from bapipe_hls._backends.torch.copies import assembled, by_role, trained_copies, weights_of
 from bapipe_hls._backends.torch.layers.call import Call, Mode
 from bapipe_hls._backends.torch.layers.lowering import operands_of, run_layer
 from bapipe_hls._backends.torch.spec import NetSpec
 from bapipe_hls._backends.torch.weight_gradients import Deferred, Dense
-from bapipe_hls._executor.batch import IGNORED_LABEL
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.operations import MatMul
 from bapipe_hls._graph.weights import Weight
@@ -70,7 +68,7 @@ class Stage(nn.Module):
         deferred: list[Deferred | Dense] | None = None,
         after_each: Callable[[int, Tensors], None] | None = None,
     ) -> Tensors:
-        tensors, fused = dict(tensors), self.net.scores.fused if self.net.scores else {}
+        tensors, fused = dict(tensors), self.net.loss.fused
         for copy in self._shared if mode.tracks else ():
             self.pending[copy].mul_(self.net.momenta[copy.names[0]])
         with torch.autocast(self.device.type, torch.bfloat16, self.net.autocast):
@@ -127,16 +125,3 @@ class Stage(nn.Module):
 def fill(copies: Iterable[tuple[Weight, Tensor]], values: Mapping[str, Array]) -> None:
     for copy, tensor in copies:
         tensor.copy_(torch.from_numpy(assembled(copy, values)))
-
-
-def summed_loss(net: NetSpec, output: Tensor, targets: Tensor) -> Tensor:
-    if net.scores is None:
-        return functional.mse_loss(output, targets.view(output.shape), reduction="sum")
-    inner = output.shape[net.scores.axis :][1:].numel()
-    scores = output.reshape(-1, net.scores.classes, inner).squeeze(-1)
-    labels = targets.long().view(-1, inner).squeeze(-1)
-    if net.probabilities:  # only those that count, since the others may be 0
-        counted = labels != IGNORED_LABEL
-        chosen = scores.gather(1, labels.where(counted, 0).unsqueeze(1)).squeeze(1)
-        return -chosen.where(counted, 1).log().sum()
-    return functional.cross_entropy(scores, labels, ignore_index=IGNORED_LABEL, reduction="sum")

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from importlib import import_module
 
 import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import GradBucket  # as `distributed` has it, but typed
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from bapipe_hls._backends.torch.copies import Ties
 from bapipe_hls._backends.torch.ranks.context import RankContext
 from bapipe_hls._backends.torch.stage import Stage, fill
-from bapipe_hls._ir.optimizers import BETA1, BETA2, EPSILON, MOMENTS, MOMENTUM
+from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_host.packing import Array
 
 
@@ -36,12 +34,13 @@ class State:
     """Gradients keep their memory from step to step, so that a stage's peak is what was planned."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage, self._optimizer = stage, stage.net.optimizer
+        self._stage, self._optimizer = stage, OPTIMIZERS[stage.net.optimizer]
+        name = self._optimizer.torch_name
+        self._function = getattr(import_module(f"torch.optim.{name}"), name)
         self._weights: list[Tensor] = list(stage.trained.values())
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
-        count = MOMENTS[self._optimizer]
-        self.moments = [list(map(torch.zeros_like, self._weights)) for _ in range(count)]
+        self.moments = [list(map(torch.zeros_like, self._weights)) for _ in self._optimizer.moments]
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -70,23 +69,11 @@ class State:
         """With torch.optim's fused kernels. Returns the tensors in which an overflow would show."""
         for copy, pending in self._stage.pending.items():
             self._stage.fixed[copy].copy_(pending)
-        if self._weights:
-            self._move(lr, weight_decay, step)
-        variances = self.moments[1] if len(self.moments) == 2 else []
-        return [*self._weights, *variances]
-
-    def _move(self, lr: float, weight_decay: float, step: int) -> None:
-        tensors = self._weights, self.gradients
-        common: Any = {"lr": lr, "weight_decay": weight_decay, "maximize": False, "fused": True}
-        if len(self.moments) == 2:
-            before = torch.full([len(self._weights)], step - 1.0, device=self._stage.device)
-            common |= {"beta1": BETA1, "beta2": BETA2, "eps": EPSILON, "amsgrad": False}
-            common |= {"decoupled_weight_decay": self._optimizer == "adamw"}
-            adam(*tensors, self.moments[0], self.moments[1], [], list(before), **common)
-        else:
-            velocities: Any = self.moments[0] if self.moments else []
-            momentum = MOMENTUM if self.moments else 0.0
-            sgd(*tensors, velocities, momentum=momentum, dampening=0.0, nesterov=False, **common)
+        if not self._weights:
+            return []
+        tensors = self._weights, self.gradients, self.moments
+        moments = self._optimizer.on_torch(self._function, *tensors, lr, weight_decay, step)
+        return [*self._weights, *moments]
 
 
 class Tie:

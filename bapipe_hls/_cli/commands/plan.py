@@ -17,6 +17,7 @@ from bapipe_hls._cli.options import (
 )
 from bapipe_hls._cli.terminal import working
 from bapipe_hls._files import check_output
+from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 from bapipe_hls._schedules.registry import SCHEDULES
 
 
@@ -49,8 +50,8 @@ def plan(
     precision: Annotated[
         str | None, typer.Option(help="bfp16 (the default on FPGAs) or fp32.")
     ] = None,
-    optimizer: Annotated[str, typer.Option(help="sgd, momentum, adam or adamw.")] = "momentum",
-    loss: Annotated[str, typer.Option(help="cross-entropy or mse.")] = "cross-entropy",
+    optimizer: Annotated[str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}.")] = "momentum",
+    loss: Annotated[str, typer.Option(help=f"One of {', '.join(LOSSES)}.")] = "cross-entropy",
     batchnorm: Annotated[str, typer.Option(help="train, or frozen statistics.")] = "train",
     freeze: Freeze = None,
     unfreeze: Unfreeze = None,

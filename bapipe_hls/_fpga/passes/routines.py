@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from bapipe_hls._fpga.network import ByLayer, Network, buffers_of
 from bapipe_hls._fpga.passes.state import State
-from bapipe_hls._ir import optimizers
 from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home
+from bapipe_hls._recipe.registry import OPTIMIZERS
 
 EACH_STEP = ("clear", "report", "update")
 PASSES = ("forward", "recompute", "backward", "weights")  # for each micro-batch
@@ -93,8 +93,8 @@ def _services(network: Network, state: State) -> Iterator[tuple[str, Routine]]:
         for weights, gradients, *moments in zip(
             state.trained, state.gradients, *state.moments, strict=True
         )
-        for step in optimizers.update(
-            network.recipe.optimizer, weights, gradients, moments, state.scalars
+        for step in OPTIMIZERS[network.recipe.optimizer].update(
+            weights, gradients, moments, state.scalars
         )
     ]
     update.append(copy("commit the running statistics", state.statistics, state.pending))

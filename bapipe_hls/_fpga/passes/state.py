@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._ir import optimizers
 from bapipe_hls._ir.views import Buffer, Home, end_to_end, round_up
+from bapipe_hls._recipe.registry import OPTIMIZERS
 
 Pools = list[Buffer]  # the one on chip and the one in DRAM
 
@@ -40,13 +40,15 @@ class State:
         self.gradients = self._both(Home.GRADIENT, list(map(partners, trained)))
         self.moments = [
             self._both(Home.MOMENT, [[Buffer(pool.size, Home.MOMENT)] for pool in self.trained])
-            for _ in range(optimizers.MOMENTS[network.recipe.optimizer])
+            for _ in OPTIMIZERS[network.recipe.optimizer].moments
         ]
         self.statistics = self._pool(Home.STATISTIC, statistics)
         self.pending = self._pool(Home.PENDING, partners(statistics))
         self._both(Home.FIXED, fixed)
         self.loss = self._pool(Home.SCALARS, [store.loss.buffer])
-        scalars = Buffer(round_up(optimizers.SCALAR_COUNT, network.lanes), Home.SCALARS)
+        scalars = Buffer(
+            round_up(OPTIMIZERS[network.recipe.optimizer].scalar_count, network.lanes), Home.SCALARS
+        )
         self.scalars = self._pool(Home.SCALARS, [scalars])
         self.image = [pool for pool in self._pools if pool.size]
         if not self.dram_size:  # one buffer is one transfer

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bapipe_hls._graph.rewrites import join_of, parts_of
-from bapipe_hls._ir.optimizers import MOMENTS
+from bapipe_hls._recipe.registry import OPTIMIZERS
 
 
 class Seconds(NamedTuple):
@@ -25,7 +25,7 @@ class Overheads(NamedTuple):
 
 def update_traffic(trained_bytes: float, optimizer: str) -> float:
     """The update reads and writes each weight and moment, and reads the gradient."""
-    return (3 + 2 * MOMENTS[optimizer]) * trained_bytes
+    return (3 + 2 * len(OPTIMIZERS[optimizer].moments)) * trained_bytes
 
 
 def halved(forward: float, backward: float, trains: bool) -> Seconds:

@@ -14,6 +14,7 @@ from bapipe_hls._backends.torch.runner import Runner
 from bapipe_hls._backends.torch.spec import plan_spec
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._recipe.losses.cross_entropy import CrossEntropy
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._training.data import checked_batch
 from support.autograd import autograd
@@ -89,7 +90,7 @@ def test_the_host_never_waits_inside_a_step(device, name, schedule, exported, mo
     spec = plan_spec(plan._graph, plan._arrangement, autocast=False)
     runner = Runner(RankContext(Rank()), spec, {}, [on_gpu], traces=on_gpu)
     runner.load(plan._graph.values(), ())
-    batch = checked_batch(plan._graph, "cross-entropy", x, y)
+    batch = checked_batch(plan._graph, CrossEntropy(plan._graph), x, y)
     with waits_are_errors() if on_gpu else nullcontext():
         results = runner.start_step(Feed(BATCH, 0, batch.inputs, batch.targets, 1.0))
         with pytest.raises(RuntimeError, match=r"synchroniz|meta"):

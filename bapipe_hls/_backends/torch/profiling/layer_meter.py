@@ -75,8 +75,7 @@ class _Trial:
         }
         self._targets, net = None, stage.net
         if stage.layers.stop == len(net.layers):
-            shape = net.scores.label_shape if net.scores else net.output.shape
-            self._targets = torch.zeros(samples, *shape, device=stage.device)
+            self._targets = torch.zeros(samples, *net.loss.target_shape, device=stage.device)
         self.outputs = self._tape(False).forward(stage, self._mode, self._targets)
         self._upstream = {name: torch.ones_like(x) for name, x in self.outputs.items()}
         self._rounds: list[Table] = []

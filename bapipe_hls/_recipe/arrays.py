@@ -1,0 +1,50 @@
+"""Checks of one array of samples, which the model's inputs and the losses' targets share."""
+
+from typing import Any
+
+import numpy as np
+
+from bapipe_hls._errors import InputError
+from bapipe_hls._graph.weights import Floats, Shape
+from bapipe_host.packing import Array
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` may be a NumPy array, a torch tensor or nested lists."""
+    if hasattr(value, "detach"):  # a torch tensor; NumPy has no bfloat16
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name!r} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise InputError(f"{name!r} must be an array of numbers with one row for each sample.")
+    return array
+
+
+def long_axes(shape: Shape) -> list[int]:
+    """Their sizes. An axis of size 1, such as a grey image's channel, can be added or dropped."""
+    return [size for size in shape if size != 1]
+
+
+def checked_samples(name: str, value: Any, shape: Shape) -> Floats:
+    """Finite float32 values, with one row of that shape for each sample."""
+    array = as_array(name, value)
+    if (found := long_axes(array.shape[1:])) != long_axes(shape):
+        reordered = sorted(found) == sorted(long_axes(shape))
+        raise InputError(
+            f"{name!r} has shape {list(array.shape)}, but must have one row for each sample, "
+            f"of shape {list(shape)}."
+            + " Its axes are in another order, as channels last and first are: transpose it."
+            * reordered
+        )
+    with np.errstate(over="ignore"):
+        floats = array.astype(np.float32, copy=False).reshape(len(array), *shape)
+    if (sample := first_true(~np.isfinite(floats))) is not None:
+        raise InputError(f"{name!r} holds NaN or infinity, first in sample {sample[0]}.")
+    return floats
+
+
+def first_true(wrong: Array) -> tuple[np.intp, ...] | None:
+    return np.unravel_index(wrong.argmax(), wrong.shape) if wrong.any() else None
