@@ -16,9 +16,9 @@ from bapipe_hls._from_torch.probe import Findings, probe
 from bapipe_hls._from_torch.proof import prove
 from bapipe_hls._from_torch.tracing import export, quiet
 from bapipe_hls._frontend.model import Model
-from bapipe_hls._frontend.module_record import ModuleRecord, write_record
-from bapipe_hls._frontend.names import Names
-from bapipe_hls._frontend.writing import digest_of
+from bapipe_hls._frontend.saving import digest_of
+from bapipe_hls._frontend.source.exporter import ModuleRecord, write_record
+from bapipe_hls._frontend.source.structure import Names
 from bapipe_hls._graph.graph import Argument
 
 

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_map_only
 
 from bapipe_hls._from_torch.module import Example, tensors_in
 from bapipe_hls._from_torch.probe import Findings, under_no_grad
-from bapipe_hls._frontend.exporter import Exporter
-from bapipe_hls._frontend.names import Names
+from bapipe_hls._frontend.source.exporter import Exporter
+from bapipe_hls._frontend.source.structure import Names
 
 # These hold the paths of the user's source files, which would change the model's digest.
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bapipe_hls._errors import InputError, about
-from bapipe_hls._frontend.inputs import Inputs, UnequalBatchesError
 from bapipe_hls._frontend.model import Model
-from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.node import Activation
 from bapipe_hls._frontend.readers.registry import OPERATORS
-from bapipe_hls._frontend.source import Source
-from bapipe_hls._frontend.tracer import Trace
-from bapipe_hls._frontend.values import Activation
+from bapipe_hls._frontend.source.preparation import Source
+from bapipe_hls._frontend.tracing.inputs import Inputs, UnequalBatchesError
+from bapipe_hls._frontend.tracing.parameters import Parameters
+from bapipe_hls._frontend.tracing.tracer import Trace
 from bapipe_hls._graph.graph import Argument, Graph, Port
 from bapipe_hls._graph.rewrites import with_exact_quotients
 from bapipe_hls._graph.weights import Role, Shape

@@ -1,18 +1,78 @@
-"""One ONNX node as its reader sees it, and what the reader makes of it."""
+"""One ONNX node as its reader sees it: its input values, and what the reader makes of it.
+
+Shapes here are ONNX's, at the batch size that is being traced.
+"""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._frontend.arrays import Array
 from bapipe_hls._frontend.limits import MAX_TAPS
 from bapipe_hls._frontend.roles import OTHER, Use
-from bapipe_hls._frontend.values import Activation, Array, BatchAxis, Known, Value
 from bapipe_hls._graph.operations import Operation
-from bapipe_hls._graph.weights import Shape
+from bapipe_hls._graph.weights import Shape, Weight
+
+
+class BatchAxis(NamedTuple):
+    """Where the samples lie. An axis may merge them with others, as in [batch x heads]."""
+
+    axis: int  # from the end
+    inner: int = 1  # places along the axis from one sample to the next
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A tensor that depends on the model's input.
+
+    In a file made for one sample, the batch may be nowhere: the whole tensor is then the sample's.
+    """
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    batch: BatchAxis | None
+    made_by: str = ""  # an operator
+    raw: bool = True  # it has met no layer's weights yet
+    input_name: str | None = None  # of the model input whose values it holds, all and unchanged
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """A tensor whose value the file settles. It has either a `weight` or a `recipe`."""
+
+    name: str
+    array: Array
+    weight: Weight | None  # stored tensors and constants, rearranged
+    learnable: bool = False  # it depends on a tensor that may be trained
+    recipe: "Node | None" = None  # the node that the kernels must run, if a layer reads its value
+    holds_batch: NDArray[np.bool_] | None = None  # the places that would change with the batch size
+    changes: bool = False  # it depends on a tensor that an earlier trace has found to change
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def batch(self) -> None:
+        return None
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return self.holds_batch is not None and bool(self.holds_batch.any())
+
+
+Value = Activation | Known
+
 
 UNTRAINABLE = (
     "it computes on stored weights, and cannot be trained through. If they are not to learn, name "

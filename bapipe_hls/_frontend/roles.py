@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._frontend.values import Array, compact
+from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._graph.weights import HUGE, Init, Role
 
 

@@ -1,13 +1,22 @@
-"""A model with new values: as its own ONNX graph, and by the names that its module had."""
+"""Writes a model: with its trained values, as a state dict, or as an outline for a checkpoint."""
 
-from collections.abc import Mapping
+import glob
+import hashlib
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from bapipe_hls._errors import InputError
+from bapipe_hls._files import explained, is_special, replacing
+from bapipe_hls._frontend.arrays import Array
 from bapipe_hls._frontend.model import Model
-from bapipe_hls._frontend.values import Array
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Floats, Role
 
@@ -93,3 +102,168 @@ def state_of(
         key: np.array(changed[name] if name in changed else numpy_helper.to_array(tensors[name]))
         for key, name in record.state.items()
     }
+
+
+# Protobuf holds 2 GiB in a message, and the nodes need some of that.
+SINGLE_FILE_BYTES = 2**31 - 2**26
+_SMALL_BYTES = 1024  # such a tensor may set a shape, which ONNX's tools look for in the model
+_TAG_DIGITS = 12
+
+
+def tensors_of(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """The initializers and the nodes' own tensors, each with the name that the graph reads."""
+    yield from ((tensor.name, tensor) for tensor in proto.graph.initializer)
+    for node in proto.graph.node:
+        name = "".join(node.output[:1])
+        yield from ((name, x.t) for x in node.attribute if x.HasField("t"))
+
+
+def digest_of(proto: onnx.ModelProto) -> str:
+    """Of a model of any size. If it fits one file, this is that file's SHA-256."""
+    if _fits(proto):
+        return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
+    return _digest(*_split(proto))
+
+
+def write_model(
+    path: Path, proto: onnx.ModelProto, like: Path | None = None, inputs: Iterable[Path] = ()
+) -> str:
+    """Returns the digest that `load` will find. A new file gets the permissions of `like`.
+
+    A side file is named after its content. So the old model stays whole until the new one is, and
+    no other model's side file is ever replaced. The old one is removed, unless it is in `inputs`.
+    """
+    with explained(f"write {path}"):
+        stale = _own_side_files(path) - {x.resolve() for x in inputs}
+        if _fits(proto):
+            content, parts = proto.SerializeToString(deterministic=True), list[bytes]()
+        else:
+            graph, parts = _split(proto)
+            side = _write_side_file(path, graph, parts, like)
+            content, stale = graph.SerializeToString(deterministic=True), stale - {side}
+        with replacing(path, like) as file:
+            file.write(content)
+    for side in stale:
+        with suppress(OSError):
+            side.unlink()
+    return _sha256([content, *parts])
+
+
+def _fits(proto: onnx.ModelProto) -> bool:
+    return sum(len(x.raw_data) or x.ByteSize() for _, x in tensors_of(proto)) <= SINGLE_FILE_BYTES
+
+
+def _split(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, list[bytes]]:
+    """A copy without its large tensors' bytes, and those in the order of the side file."""
+    graph, offset = onnx.ModelProto(), 0
+    graph.CopyFrom(proto)
+    parts = []
+    for _, tensor in tensors_of(graph):
+        if len(content := tensor.raw_data) >= _SMALL_BYTES:
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="offset", value=str(offset))
+            tensor.external_data.add(key="length", value=str(len(content)))
+            parts.append(content)
+            offset += len(content)
+    return graph, parts
+
+
+def _digest(graph: onnx.ModelProto, parts: Sequence[bytes]) -> str:
+    return _sha256([graph.SerializeToString(deterministic=True), *parts])
+
+
+def _sha256(parts: Sequence[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _write_side_file(
+    path: Path, graph: onnx.ModelProto, parts: Sequence[bytes], like: Path | None
+) -> Path:
+    """Also names it in `graph`."""
+    if is_special(path):
+        raise OSError("a model of this size needs a side file. Give a file name, not a pipe")
+    target = path.resolve()
+    side = target.with_name(f"{target.name}.{_digest(graph, parts)[:_TAG_DIGITS]}.data")
+    with replacing(side, target if target.exists() else like) as file:
+        file.writelines(parts)
+    for _, tensor in tensors_of(graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.external_data.add(key="location", value=side.name)
+    return side
+
+
+def _own_side_files(path: Path) -> set[Path]:
+    """Those that were written here for the model that is about to be replaced."""
+    target = path.resolve()
+    found = set(target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * _TAG_DIGITS}.data"))
+    content = target.read_bytes() if found and target.is_file() else b""
+    return {side for side in found if side.name.encode() in content}
+
+
+_KEPT_VALUES = 256
+_KEPT_CONSTANTS = 2**18  # a constant may be as long as the example batch, which is free to change
+_CONSTANTS_BYTES = 2**24  # of all that are kept, since a checkpoint's header has a limit
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"  # long, and with the paths of the user's files
+_DIGEST = "sha256"
+
+
+def outline_of(model: Model, graph: Graph, changing: Collection[str]) -> bytes:
+    """A tensor that is left out has its digest instead, unless its values do not matter."""
+    proto, source = onnx.ModelProto(), model._source
+    proto.CopyFrom(model._proto)
+    weights = {name for name, x in graph.parameters.items() if x.role is not Role.CONSTANT}
+    turned = {x for x, original in source.repairs.transposes.items() if original in changing}
+    fixed = source.read.difference(changing, turned)
+    room = _CONSTANTS_BYTES
+    for name, tensor in tensors_of(proto):
+        size, is_constant = math.prod(tensor.dims), name in fixed and name not in weights
+        if is_constant and size <= _KEPT_CONSTANTS and tensor.ByteSize() <= room:
+            room -= tensor.ByteSize()
+        elif size > _KEPT_VALUES:
+            gap = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            gap.data_location = onnx.TensorProto.EXTERNAL
+            if name in fixed:
+                gap.external_data.add(key=_DIGEST, value=_digest(tensor))
+            tensor.CopyFrom(gap)
+    for node in proto.graph.node:
+        node.ClearField("doc_string")
+        for entry in [x for x in node.metadata_props if x.key == _STACK_TRACE]:
+            node.metadata_props.remove(entry)
+    content: bytes = proto.SerializeToString(deterministic=True)
+    return content
+
+
+def filled(outline: bytes, model: Model, values: Mapping[str, Floats]) -> Model:
+    """The outline's model, with its large tensors from `model`; or, if only they have one of that
+    name, from the trained `values`."""
+    try:
+        proto = onnx.ModelProto.FromString(outline)
+    except DecodeError:
+        raise InputError("its record of that model is damaged") from None
+    by_name = dict(tensors_of(model._proto))
+    gaps = [x for x in tensors_of(proto) if x[1].data_location == onnx.TensorProto.EXTERNAL]
+    shapes = {tuple(gap.dims) for _, gap in gaps if gap.external_data}
+    by_digest = {_digest(x): x for x in by_name.values() if tuple(x.dims) in shapes}
+    for name, gap in gaps:
+        found, own_name = by_name.get(name), gap.name
+        if gap.external_data:
+            if (found := by_digest.get(gap.external_data[0].value)) is None:
+                raise InputError(f"its {name!r}, which is not trained, had other values")
+        elif found is None and name in values:
+            found = numpy_helper.from_array(values[name])
+        if found is not None and found.dims == gap.dims:
+            gap.CopyFrom(found)
+            gap.name = own_name
+    return replace(model, _proto=proto)
+
+
+def _digest(tensor: onnx.TensorProto) -> str:
+    try:
+        content = numpy_helper.to_array(tensor).tobytes()
+    except (ValueError, TypeError, KeyError):  # the importer refuses a damaged one that is read
+        return ""
+    return hashlib.sha256(f"{tensor.data_type} {list(tensor.dims)} ".encode() + content).hexdigest()

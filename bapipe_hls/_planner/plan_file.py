@@ -17,7 +17,7 @@ from bapipe_hls._files import read_versioned_json, write_atomically
 from bapipe_hls._fpga.network import build_network, widest_beat
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.model import Model, load
-from bapipe_hls._frontend.writing import write_model
+from bapipe_hls._frontend.saving import write_model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design

@@ -14,9 +14,13 @@ from bapipe_hls._executor.backend import Backend, Options, Tensors
 from bapipe_hls._executor.batch import dropout_seed
 from bapipe_hls._files import PathLike, check_output, write_atomically
 from bapipe_hls._fpga.network import trains_batchnorm
-from bapipe_hls._frontend.outline import outline_of
-from bapipe_hls._frontend.saving import state_of, trained_proto, with_counters
-from bapipe_hls._frontend.writing import write_model
+from bapipe_hls._frontend.saving import (
+    outline_of,
+    state_of,
+    trained_proto,
+    with_counters,
+    write_model,
+)
 from bapipe_hls._graph.fresh import fresh_values
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import Gather

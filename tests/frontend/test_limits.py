@@ -11,9 +11,10 @@ import pytest
 from onnx import TensorProto
 
 import bapipe_hls as bp
-from bapipe_hls._frontend import layers, source
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.inspection import inspect
+from bapipe_hls._frontend.source import preparation as source
+from bapipe_hls._frontend.tracing import layers
 from support.graphs import ints, node, normal, small_mlp, write_graph
 
 ONE, BIG = np.ones((1, 1), np.float32), ints(30000, 30000)

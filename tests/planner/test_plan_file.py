@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._frontend import writing
+from bapipe_hls._frontend import saving as writing
 from support import models
 from support.graphs import small_mlp
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._frontend import writing
+from bapipe_hls._frontend import saving as writing
 from support.designs import forced_plan
 from support.graphs import mlp_data, run_onnxruntime, small_mlp
 

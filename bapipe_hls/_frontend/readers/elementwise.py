@@ -9,10 +9,9 @@ from numpy.typing import DTypeLike
 
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import Activation, Claim, Node, Reading, Result
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
-from bapipe_hls._frontend.values import Activation
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Init
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import BatchAxis, Claim, Known, Node, Reading, Result, Value
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
-from bapipe_hls._frontend.values import BatchAxis, Known, Value
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Init, Shape, resized
 

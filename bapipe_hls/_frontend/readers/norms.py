@@ -1,12 +1,11 @@
 """Reductions, and the operators that normalise by them."""
 
 from bapipe_hls._frontend import roles
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import Claim, Node, Reading, Result, Value
 from bapipe_hls._frontend.readers.moves import without
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.readers.windows import check_images, per_channel
 from bapipe_hls._frontend.roles import Kind, Use
-from bapipe_hls._frontend.values import Value
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Init
 

@@ -3,11 +3,10 @@
 import math
 
 from bapipe_hls._frontend import roles
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import BatchAxis, Claim, Node, Reading, Result
 from bapipe_hls._frontend.readers.elementwise import DEFAULTS
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
-from bapipe_hls._frontend.values import BatchAxis
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Init, Shape
 

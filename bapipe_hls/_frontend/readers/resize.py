@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bapipe_hls._frontend.arrays import Array
 from bapipe_hls._frontend.limits import MAX_AXIS
 from bapipe_hls._frontend.node import Claim, Node, Reading, Result
 from bapipe_hls._frontend.readers.registry import Family, reads
-from bapipe_hls._frontend.values import Array
 from bapipe_hls._graph import operations as ops
 
 # Where place x of the output lies in the input, given the scale and the two lengths.

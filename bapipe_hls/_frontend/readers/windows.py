@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import Claim, Known, Node, Reading, Result, Value
 from bapipe_hls._frontend.readers.registry import Family, reads
-from bapipe_hls._frontend.values import Known, Value
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.operations import Window, WindowAxis
 from bapipe_hls._graph.weights import Shape

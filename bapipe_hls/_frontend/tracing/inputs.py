@@ -8,7 +8,7 @@ import onnx
 from bapipe_hls._checks import check_choice
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend.limits import excess
-from bapipe_hls._frontend.values import Activation, BatchAxis
+from bapipe_hls._frontend.node import Activation, BatchAxis
 from bapipe_hls._graph.weights import Shape
 
 _TYPES = {

@@ -6,14 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from bapipe_hls._frontend.exporter import KEEP_ALL
+from bapipe_hls._frontend.arrays import compact
 from bapipe_hls._frontend.limits import MAX_LAYERS, excess
-from bapipe_hls._frontend.names import Names
-from bapipe_hls._frontend.node import UNTRAINABLE, Claim, Node, Reading, Result
-from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.node import (
+    UNTRAINABLE,
+    Activation,
+    BatchAxis,
+    Claim,
+    Known,
+    Node,
+    Reading,
+    Result,
+)
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._frontend.roles import Kind, Use
-from bapipe_hls._frontend.values import Activation, BatchAxis, Known, compact
+from bapipe_hls._frontend.source.exporter import KEEP_ALL
+from bapipe_hls._frontend.source.structure import Names
+from bapipe_hls._frontend.tracing.parameters import Parameters
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.weights import Shape, Weight, resized

@@ -1,13 +1,19 @@
-"""What a file tells about the tool that wrote it. The same nodes mean different things in each."""
+"""What a file tells about the tool that wrote it. The same nodes mean different things in each.
+
+That includes which tensors are fitted preprocessing, and the notes that `from_torch` leaves.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import onnx
+from pydantic import BaseModel, ValidationError
 
-from bapipe_hls._frontend.module_record import read_record
+from bapipe_hls._errors import InputError
+from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._frontend.roles import Verdict
-from bapipe_hls._frontend.values import Array, compact
+from bapipe_hls._graph.graph import Argument
 from bapipe_hls._graph.weights import Role
 
 KEEP_ALL = "export with torch.onnx.export(..., dynamo=True, optimize=False)"
@@ -136,3 +142,69 @@ class Exporter:
         is_embedding = match and match[1] == "embedding" and node.op_type == "Gather"
         row = re.match(r"%\w+, %\w+, (\d{1,9})\b", match[2]) if match and is_embedding else None
         return int(row[1]) if row else None
+
+
+_ESTIMATOR = Verdict(Role.TRAINED, "a weight of the scikit-learn estimator")
+_NO_INTERCEPT = Verdict(Role.FROZEN, "zeros, which stand for fit_intercept=False")
+_FITTED = Verdict(Role.FROZEN, "fitted preprocessing, or a constant of scikit-learn")
+_KERAS_FIXED = Verdict(Role.FROZEN, "a constant of a Keras layer, such as Normalization")
+# By a layer's default name; or as TensorFlow names a literal, and the reciprocal of one.
+_KERAS_CONSTANT = re.compile(r"(^|/)(normalization|rescaling)(_\d+)*/|/([xy]|truediv_recip):0$")
+
+
+def keras_marks(stored: Iterable[str]) -> dict[str, Verdict]:
+    literals = (name for name in stored if "ReadVariableOp" not in name)
+    return dict.fromkeys(filter(_KERAS_CONSTANT.search, literals), _KERAS_FIXED)
+
+
+def pipeline_marks(
+    nodes: Iterable[onnx.NodeProto], stored: Mapping[str, Array]
+) -> dict[str, Verdict]:
+    """skl2onnx follows each product of an estimator straight with its intercept, and no product of
+    a transformer. Names would not do, since its `naming` option replaces them."""
+    marks = dict.fromkeys(stored, _FITTED)
+    weights: dict[str, str] = {}  # by the product's result
+    for node in nodes:
+        match node.op_type, *node.input:
+            case "MatMul", _, weight:
+                weights |= dict.fromkeys(node.output, weight)
+                continue
+            case "Add", product, intercept if product in weights:
+                weight = weights[product]
+            case "Gemm", _, weight, intercept:
+                pass
+            case _:
+                continue
+        if weight in stored and intercept in stored:
+            marks[weight] = _ESTIMATOR
+            marks[intercept] = _ESTIMATOR if stored[intercept].any() else _NO_INTERCEPT
+    return marks
+
+
+_KEY = "bapipe_hls.module"
+
+
+class ModuleRecord(BaseModel):
+    version: Literal[1] = 1
+    state: dict[str, str]  # for each key of the module's state_dict, its initializer
+    frozen: list[str]  # the initializers that get no gradient
+    arguments: list[Argument] = []
+    warnings: list[str] = []
+
+
+def write_record(proto: onnx.ModelProto, record: ModuleRecord) -> None:
+    proto.metadata_props.add(key=_KEY, value=record.model_dump_json())
+
+
+def read_record(proto: onnx.ModelProto) -> ModuleRecord | None:
+    text = next((entry.value for entry in proto.metadata_props if entry.key == _KEY), None)
+    try:
+        record = None if text is None else ModuleRecord.model_validate_json(text)
+    except ValidationError:
+        raise InputError(
+            f"Its metadata {_KEY!r} is damaged, or newer than version 1. Upgrade bapipe-hls, or "
+            "export it again."
+        ) from None
+    # A tool that rewrites the graph may keep the metadata, which then no longer describes it.
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    return record if record and stored.issuperset(record.state.values()) else None

@@ -8,20 +8,17 @@ one came from a tensor that is trained after all. A second trace then keeps its 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
-from bapipe_hls._frontend.evaluation import Evaluator
+from bapipe_hls._frontend.arrays import Array, tensor_array
 from bapipe_hls._frontend.limits import excess
-from bapipe_hls._frontend.node import UNTRAINABLE, Node, Reading
-from bapipe_hls._frontend.parameters import Parameters
+from bapipe_hls._frontend.node import UNTRAINABLE, Known, Node, Reading
 from bapipe_hls._frontend.readers.registry import OPERATORS
-from bapipe_hls._frontend.values import Array, Known
+from bapipe_hls._frontend.tracing.evaluation import Evaluator
+from bapipe_hls._frontend.tracing.parameters import Parameters
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.weights import Shape, Weight, joined
 
@@ -29,7 +26,6 @@ from bapipe_hls._graph.weights import Shape, Weight, joined
 VALUE_IGNORED = {"Shape": 0, "Size": 0, "CastLike": 1}
 # Beyond this many steps in all its parts, the kernels rearrange a weight instead of the host.
 _MOST_STEPS = 512
-_T = TypeVar("_T")
 
 
 class Folder:
@@ -161,15 +157,6 @@ class Folder:
             return Known(name, array, None, learnable, recipe=node, changes=changes)
         self._fixed += sources
         return self._parameters.constant(name, array)
-
-
-def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array | _T:
-    if fault := excess(tensor.dims):
-        return refuse(f"the tensor {tensor.name!r} {fault}")
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as error:
-        return refuse(f"the tensor {tensor.name!r} is damaged ({error})")
 
 
 def _move_arrays(

@@ -7,15 +7,12 @@ from typing import NoReturn
 import onnx
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._frontend import structure
-from bapipe_hls._frontend.damage import damage_warnings, lost_parameters
-from bapipe_hls._frontend.exporter import Exporter
-from bapipe_hls._frontend.folding import tensor_array
+from bapipe_hls._frontend.arrays import Array, tensor_array
 from bapipe_hls._frontend.limits import MAX_COPIED_VALUES
-from bapipe_hls._frontend.preprocessing import keras_marks, pipeline_marks
-from bapipe_hls._frontend.repairs import Repairs, find_repairs
-from bapipe_hls._frontend.reuse import rejoined
-from bapipe_hls._frontend.values import Array
+from bapipe_hls._frontend.source import structure
+from bapipe_hls._frontend.source.damage import damage_warnings, lost_parameters
+from bapipe_hls._frontend.source.exporter import Exporter, keras_marks, pipeline_marks
+from bapipe_hls._frontend.source.repairs import Repairs, find_repairs, rejoined
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._frontend.limits import MAX_FOLDED_BYTES, MAX_FOLDING_STEPS, excess
-from bapipe_hls._frontend.node import Node
+from bapipe_hls._frontend.node import Known, Node
 from bapipe_hls._frontend.readers.registry import OPERATORS
-from bapipe_hls._frontend.values import Array, Known, compact
 from bapipe_hls._graph.weights import Shape
 
 _SMALL = 64  # values in a tensor that may decide a shape

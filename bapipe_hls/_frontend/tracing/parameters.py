@@ -8,11 +8,11 @@ import numpy as np
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend import roles
-from bapipe_hls._frontend.exporter import KEEP_ALL, Exporter
+from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._frontend.limits import MAX_FILLED_VALUES
-from bapipe_hls._frontend.node import Node
+from bapipe_hls._frontend.node import Known, Node
 from bapipe_hls._frontend.roles import Kind, Use, Verdict
-from bapipe_hls._frontend.values import Array, Known, compact
+from bapipe_hls._frontend.source.exporter import KEEP_ALL, Exporter
 from bapipe_hls._graph.graph import LARGEST_INTEGER
 from bapipe_hls._graph.weights import Init, Parameter, Part, Role, Weight, overlap
 from bapipe_hls._text import listed

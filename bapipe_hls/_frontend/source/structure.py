@@ -1,6 +1,6 @@
 """What a graph's nodes and edges say before any shape is known: its output, and a running order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -145,3 +145,19 @@ def running_order(graph: onnx.GraphProto, producers: Mapping[str, int], output: 
             else:
                 path[source] = iter(needs[source])
     return list(done)
+
+
+class Names:
+    """Hands out names that differ from one another, and from those that are `taken`."""
+
+    def __init__(self, taken: Container[str] = ()) -> None:
+        self._taken = taken
+        self._counts: dict[str, int] = {}
+
+    def new(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts or name in self._taken:
+            self._counts[wanted] = self._counts.get(wanted, 0) + 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 0
+        return name

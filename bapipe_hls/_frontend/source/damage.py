@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 import onnx
 
-from bapipe_hls._frontend.exporter import KEEP_ALL, Exporter
-from bapipe_hls._frontend.repairs import Repairs
-from bapipe_hls._frontend.values import Array
+from bapipe_hls._frontend.arrays import Array
+from bapipe_hls._frontend.source.exporter import KEEP_ALL, Exporter
+from bapipe_hls._frontend.source.repairs import Repairs
 from bapipe_hls._text import listed
 
 _UNNAMED = re.compile(r"onnx::\w+|\d+")

@@ -6,8 +6,14 @@ from typing import NamedTuple
 import onnx
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._frontend.evaluation import Evaluator
-from bapipe_hls._frontend.expansions import (
+from bapipe_hls._frontend.arrays import Array
+from bapipe_hls._frontend.limits import within_memory
+from bapipe_hls._frontend.node import Activation, Node, NodeError, Value
+from bapipe_hls._frontend.readers.registry import OPERATORS
+from bapipe_hls._frontend.source.preparation import Source
+from bapipe_hls._frontend.source.structure import DEFAULT_DOMAINS, Names, sources_of
+from bapipe_hls._frontend.tracing.evaluation import Evaluator
+from bapipe_hls._frontend.tracing.expansions import (
     ML_DOMAIN,
     ML_OPERATORS,
     Maker,
@@ -15,16 +21,9 @@ from bapipe_hls._frontend.expansions import (
     chosen_branch,
     item_of_split,
 )
-from bapipe_hls._frontend.folding import VALUE_IGNORED, Folder
-from bapipe_hls._frontend.layers import Layers
-from bapipe_hls._frontend.limits import within_memory
-from bapipe_hls._frontend.names import Names
-from bapipe_hls._frontend.node import Node, NodeError
-from bapipe_hls._frontend.parameters import Parameters
-from bapipe_hls._frontend.readers.registry import OPERATORS
-from bapipe_hls._frontend.source import Source
-from bapipe_hls._frontend.structure import DEFAULT_DOMAINS, sources_of
-from bapipe_hls._frontend.values import Activation, Array, Value
+from bapipe_hls._frontend.tracing.folding import VALUE_IGNORED, Folder
+from bapipe_hls._frontend.tracing.layers import Layers
+from bapipe_hls._frontend.tracing.parameters import Parameters
 
 # These would fold to one draw, where the model means a new one each time, or might never end.
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence", "Optional")

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from bapipe_hls._frontend.node import Node
-from bapipe_hls._frontend.structure import name_of
-from bapipe_hls._frontend.values import Array, Known, compact
+from bapipe_hls._frontend.arrays import Array, compact
+from bapipe_hls._frontend.node import Known, Node
+from bapipe_hls._frontend.source.structure import name_of
 
 Named = tuple[str, onnx.NodeProto]
 

@@ -1,0 +1,33 @@
+"""The values of a file's tensors, as NumPy arrays."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import numpy_helper
+
+from bapipe_hls._frontend.limits import excess
+
+Array = NDArray[Any]
+_T = TypeVar("_T")
+
+
+def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array | _T:
+    if fault := excess(tensor.dims):
+        return refuse(f"the tensor {tensor.name!r} {fault}")
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        return refuse(f"the tensor {tensor.name!r} is damaged ({error})")
+
+
+def compact(array: Array) -> Array:
+    """Without the copies that broadcasting has made, which take no memory until they are read."""
+    return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])
+
+
+def is_uniform(array: Array) -> bool:
+    values = compact(array)
+    return not values.size or bool(values.min() == values.max())
