@@ -227,7 +227,7 @@ def outline_of(model: Model, graph: Graph, changing: Collection[str]) -> bytes:
             gap = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             gap.data_location = onnx.TensorProto.EXTERNAL
             if name in fixed:
-                gap.external_data.add(key=_DIGEST, value=_digest(tensor))
+                gap.external_data.add(key=_DIGEST, value=_tensor_digest(tensor))
             tensor.CopyFrom(gap)
     for node in proto.graph.node:
         node.ClearField("doc_string")
@@ -247,7 +247,7 @@ def filled(outline: bytes, model: Model, values: Mapping[str, Floats]) -> Model:
     by_name = dict(tensors_of(model._proto))
     gaps = [x for x in tensors_of(proto) if x[1].data_location == onnx.TensorProto.EXTERNAL]
     shapes = {tuple(gap.dims) for _, gap in gaps if gap.external_data}
-    by_digest = {_digest(x): x for x in by_name.values() if tuple(x.dims) in shapes}
+    by_digest = {_tensor_digest(x): x for x in by_name.values() if tuple(x.dims) in shapes}
     for name, gap in gaps:
         found, own_name = by_name.get(name), gap.name
         if gap.external_data:
@@ -261,7 +261,7 @@ def filled(outline: bytes, model: Model, values: Mapping[str, Floats]) -> Model:
     return replace(model, _proto=proto)
 
 
-def _digest(tensor: onnx.TensorProto) -> str:
+def _tensor_digest(tensor: onnx.TensorProto) -> str:
     try:
         content = numpy_helper.to_array(tensor).tobytes()
     except (ValueError, TypeError, KeyError):  # the importer refuses a damaged one that is read

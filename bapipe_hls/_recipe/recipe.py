@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from bapipe_hls._checks import check_choice, check_count
 from bapipe_hls._errors import InputError
 from bapipe_hls._ir.number_format import NUMBER_FORMATS, NumberFormat
-
 from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 
 BATCHNORM_MODES = ("train", "frozen")
