@@ -36,11 +36,7 @@ class Store:
         return _HOMES.get(self._graph.parameters[name].role, Home.FIXED)
 
     def literal(self, weight: Weight) -> float | None:
-        """Its value, if it is one number that no user can change."""
-        parameter = self._graph.parameters[weight.parts[0].name]
-        if math.prod(weight.shape) == parameter.value.size == 1 and parameter.role is Role.CONSTANT:
-            return float(bounded(parameter.value).item())
-        return None
+        return literal(self._graph, weight)
 
     def parameter(self, weight: Weight, lane: int, tiled: bool = False, owner: str = "") -> View:
         """A tiled one feeds the array: its last two axes are summed over and kept, in turn.
@@ -71,3 +67,11 @@ class Store:
             self.constants[view.buffer] = (view, array)
             self._views[key] = view
         return self._views[key]
+
+
+def literal(graph: Graph, weight: Weight) -> float | None:
+    """The weight's value, if it is one number that no user can change."""
+    parameter = graph.parameters[weight.parts[0].name]
+    if math.prod(weight.shape) == parameter.value.size == 1 and parameter.role is Role.CONSTANT:
+        return float(bounded(parameter.value).item())
+    return None
