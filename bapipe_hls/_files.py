@@ -27,7 +27,8 @@ _NAME_KEPT = 48  # characters of a name that its partial file repeats, so that a
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Pathlib raises ValueError for a NUL in a name, and RuntimeError for a loop of links."""
+    """Turns a file error into an InputError. Pathlib also raises ValueError for a NUL in a name,
+    and RuntimeError for a loop of links."""
     try:
         yield
     except InputError:
@@ -105,7 +106,7 @@ def _is_same(path: Path, other: Path) -> bool:
 
 
 def is_special(path: Path) -> bool:
-    """A pipe or a device is written to, never replaced."""
+    """Whether it is a pipe or a device, which is written to and never replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
@@ -130,7 +131,7 @@ def _try_device(path: Path) -> None:
 
 
 def _try_file(target: Path) -> None:
-    """By doing it in a scratch folder, since permission bits say little, least of all to root."""
+    """Tries the write in a scratch folder. Permission bits say little, least of all to root."""
     folder = _nearest_folder(target)
     try:
         scratch = tempfile.TemporaryDirectory(prefix=".", dir=folder)
@@ -155,9 +156,9 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
-    """Whenever it is cut short, even by a power cut, the file is the old one or the new one.
+    """Opens a file that replaces `path` atomically, so that even a power cut leaves a whole one.
 
-    It has the permissions of the old one from its first byte on; or, if there is none, of `like`.
+    It has the permissions of the old file from its first byte on, or of `like` if there is none.
     """
     if is_special(path):
         with path.open("wb") as stream:
@@ -183,7 +184,7 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
 
 
 def remove_partials(path: Path) -> None:
-    """Those that a killed process left. The caller must be the only writer of `path`."""
+    """Removes what a killed process left half written. The caller must be the only writer."""
     target = path.resolve()
     for partial in target.parent.glob(f".{glob.escape(target.name[:_NAME_KEPT])}.*.partial"):
         partial.unlink()

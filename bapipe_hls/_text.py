@@ -7,7 +7,7 @@ _MOST_LISTED = 8
 
 
 def listed(names: Iterable[object]) -> str:
-    """The first few, in quotes."""
+    """The first few names in quotes, and how many more there are."""
     items = [repr(name) for name in names]
     rest = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
     return ", ".join(items[:_MOST_LISTED]) + rest or "none"

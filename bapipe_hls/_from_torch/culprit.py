@@ -1,4 +1,4 @@
-"""Finds the submodule in which a module and its graph part.
+"""Finds the submodule in which a module and its graph first differ.
 
 It is the innermost one whose input the graph has too, but not its output; or for gradients, the
 other way round. Tensors are recognised by sums that do not depend on their layout.
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bapipe_hls._from_torch.module import borrowed, tensors_in
-from bapipe_hls._from_torch.runs import Pair, Trial
+from bapipe_hls._from_torch.module import restoring, tensors_in
+from bapipe_hls._from_torch.runs import ModuleAndGraph, Trial
 
 _ROUNDING = 1e-4
 
@@ -42,8 +42,8 @@ class _Signature(NamedTuple):
 
 
 @dataclass
-class _Sightings:
-    """Of some tensors, and later of their gradients."""
+class _Signatures:
+    """The signatures of some tensors and, after the backward pass, of their gradients."""
 
     values: list[_Signature] = field(default_factory=list)
     gradients: list[_Signature] = field(default_factory=list)
@@ -58,44 +58,48 @@ class _Sightings:
             self.gradients.append(_Signature.of(gradient))
 
 
-def _first_tensor(tree: Any) -> _Sightings:
-    sightings = _Sightings()
+def _first_tensor(tree: Any) -> _Signatures:
+    signatures = _Signatures()
     for tensor in tensors_in(tree)[:1]:
-        sightings.add(tensor)
-    return sightings
+        signatures.add(tensor)
+    return signatures
 
 
 class _Call(NamedTuple):
     name: str
-    entering: _Sightings
-    leaving: _Sightings
+    entering: _Signatures
+    leaving: _Signatures
 
 
-def wrong_output(pair: Pair, trial: Trial, number: int) -> str | None:
-    """In the trial's pass of that number. None if no submodule stands out."""
-    ours = _graph_sightings(pair, trial, number)
-    known = [x for sightings in ours.values() for x in sightings.values]
+def wrong_output(pair: ModuleAndGraph, trial: Trial, number: int) -> str | None:
+    """The submodule whose output first differs in that pass of the trial, if one stands out."""
+    ours = _graph_signatures(pair, trial, number)
+    known = [x for signatures in ours.values() for x in signatures.values]
     for name, entering, leaving in _Recorder(pair, trial).passes[number]:
         results = [x for result in _results_of(pair, name) for x in ours[result].values]
-        if _parts(entering.values, known, leaving.values, results or known):
+        if _diverges(entering.values, known, leaving.values, results or known):
             return name
     return None
 
 
-def wrong_gradient(pair: Pair, trial: Trial) -> str | None:
+def wrong_gradient(pair: ModuleAndGraph, trial: Trial) -> str | None:
     """A hook that changes a gradient acts between two submodules, so its owner is named first."""
     recorder = _Recorder(pair, trial)
     if recorder.hooked:
         return recorder.hooked[0]
-    known = [x for y in _graph_sightings(pair, trial, 0).values() for x in y.gradients]
+    known = [x for y in _graph_signatures(pair, trial, 0).values() for x in y.gradients]
     calls = recorder.passes[0]
     return next(
-        (x.name for x in calls if _parts(x.leaving.gradients, known, x.entering.gradients, known)),
+        (
+            x.name
+            for x in calls
+            if _diverges(x.leaving.gradients, known, x.entering.gradients, known)
+        ),
         None,
     )
 
 
-def _parts(
+def _diverges(
     before: Sequence[_Signature],
     ours_before: Sequence[_Signature],
     after: Sequence[_Signature],
@@ -106,13 +110,13 @@ def _parts(
     )
 
 
-def _graph_sightings(pair: Pair, trial: Trial, number: int) -> dict[str, _Sightings]:
-    found: dict[str, _Sightings] = defaultdict(_Sightings)
+def _graph_signatures(pair: ModuleAndGraph, trial: Trial, number: int) -> dict[str, _Signatures]:
+    found: dict[str, _Signatures] = defaultdict(_Signatures)
     pair.run_graph(trial, False, lambda at, name, x: found[name].add(x) if at == number else None)
     return found
 
 
-def _results_of(pair: Pair, submodule: str) -> set[str]:
+def _results_of(pair: ModuleAndGraph, submodule: str) -> set[str]:
     """The activations that it makes, and that are read outside it."""
 
     def is_own(tensor: str) -> bool:
@@ -126,11 +130,11 @@ def _results_of(pair: Pair, submodule: str) -> set[str]:
 class _Recorder(TorchFunctionMode):
     """Runs the trial on the module, and watches its submodules."""
 
-    def __init__(self, pair: Pair, trial: Trial) -> None:
+    def __init__(self, pair: ModuleAndGraph, trial: Trial) -> None:
         self.passes: list[list[_Call]] = []  # each in the order in which its calls end
         self.hooked: list[str] = []  # whoever has a hook that changed a gradient
-        self._running: list[tuple[str, _Sightings]] = [("", _Sightings())]
-        with borrowed(pair.module), self:
+        self._running: list[tuple[str, _Signatures]] = [("", _Signatures())]
+        with restoring(pair.module), self:
             for name, part in pair.module.named_modules():
                 if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
                     self._watch(name, part)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._from_torch.module import Example, borrowed
-from bapipe_hls._from_torch.probe import Findings, probe
+from bapipe_hls._from_torch.module import Example, restoring
+from bapipe_hls._from_torch.probe import GradientFlow, probe
 from bapipe_hls._from_torch.proof import prove
 from bapipe_hls._from_torch.tracing import export, quiet
 from bapipe_hls._frontend.model import Model
@@ -27,18 +27,18 @@ def model_of(module: Any, example_inputs: Any) -> Model:
     example = Example.of(example_inputs)
     with quiet():
         try:
-            findings = probe(module, example)
+            flow = probe(module, example)
         except Exception as error:  # the user's own code
             cause = f"in training mode, it fails on the example inputs: {error}"
             raise _cannot_export(module, cause) from error
         try:
-            return _proven(module, example, findings)
+            return _proven(module, example, flow)
         except InputError:
-            if not findings.elementwise:
+            if not flow.elementwise:
                 raise
             # A backward pass may use what cannot be exported, and still be the plain derivative.
             try:
-                return _proven(module, example, findings._replace(elementwise=set()))
+                return _proven(module, example, flow._replace(elementwise=set()))
             except InputError:
                 pass
             raise
@@ -69,13 +69,13 @@ def _cannot_export(module: nn.Module, cause: object) -> InputError:
     return InputError(f"Torch cannot export {type(module).__name__}: {first_line}")
 
 
-def _proven(module: nn.Module, example: Example, findings: Findings) -> Model:
-    with borrowed(module):
+def _proven(module: nn.Module, example: Example, flow: GradientFlow) -> Model:
+    with restoring(module):
         try:
-            proto, inputs = export(module, example, findings)
+            proto, inputs = export(module, example, flow)
         except torch.onnx.errors.OnnxExporterError as error:
             raise _cannot_export(module, error.__cause__ or error) from error
-        record = _record_of_state(proto, module, findings.reached)
+        record = _record_of_state(proto, module, flow.reached)
     record.arguments = list(_arguments(example, inputs))
     write_record(proto, record)
     model = Model(None, type(module).__name__, (), digest_of(proto), proto)
@@ -91,7 +91,8 @@ def _arguments(example: Example, inputs: Sequence[str | None]) -> Iterator[Argum
 
 
 def _record_of_state(proto: onnx.ModelProto, module: nn.Module, reached: set[int]) -> ModuleRecord:
-    """What the graph does not read is stored too, so that the state comes back whole."""
+    """Maps the module's state to the file's tensors. It adds those that the graph does not read, so
+    that the state comes back whole."""
     graph = proto.graph
     stored = {tensor.name for tensor in graph.initializer}
     names = Names({*stored, *(x for node in graph.node for x in (*node.input, *node.output))})

@@ -47,7 +47,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 @contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
+def restoring(module: nn.Module) -> Iterator[None]:
     """Inside, the module is in the mode in which it trains. Whatever is then done to its tensors,
     gradients and attributes, and to the random generators, is undone.
 

@@ -1,4 +1,4 @@
-"""Runs a module once, for what an export does not show: where its gradient goes, and by what."""
+"""Runs a module once to see what an export does not show: how its gradients flow."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bapipe_hls._from_torch.module import Example, borrowed, tensors_in
+from bapipe_hls._from_torch.module import Example, restoring, tensors_in
 
 # Far above 1, so that a backward pass that clips its gradient does not pass for a product.
 _LARGE_GRADIENT = 1e4
 
 
-class Findings(NamedTuple):
+class GradientFlow(NamedTuple):
     reached: set[int]  # the ids of the parameters that get a gradient
     stops_elsewhere: bool  # something that they feed was also computed on under `no_grad`
     elementwise: set[Any]  # the autograd Functions whose backward pass only scales each gradient
@@ -37,8 +37,8 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def probe(module: nn.Module, example: Example) -> Findings:
-    with borrowed(module):
+def probe(module: nn.Module, example: Example) -> GradientFlow:
+    with restoring(module):
         with _Watcher() as watcher:
             outputs = tensors_in(example.run(module))
         verdicts: dict[Any, bool] = {}
@@ -49,7 +49,7 @@ def probe(module: nn.Module, example: Example) -> Findings:
         if roots := [x for x in outputs if x.requires_grad]:
             torch.autograd.backward(roots, list(map(torch.ones_like, roots)))
         reached = {id(x) for x in module.parameters() if x.grad is not None}
-        return Findings(
+        return GradientFlow(
             reached,
             not reached.isdisjoint(_leaves(watcher.without_gradient)),
             {function for function, holds in verdicts.items() if holds},

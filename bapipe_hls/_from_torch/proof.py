@@ -1,4 +1,4 @@
-"""Holds an export to its module: the output in both modes, the gradients, and the buffers."""
+"""Compares an export with its module: the output in both modes, the gradients and the buffers."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._from_torch.culprit import wrong_gradient, wrong_output
-from bapipe_hls._from_torch.module import Example, borrowed
-from bapipe_hls._from_torch.runs import Pair, Result, Trial, samples_first
+from bapipe_hls._from_torch.module import Example, restoring
+from bapipe_hls._from_torch.runs import ModuleAndGraph, Result, Trial, samples_first
 from bapipe_hls._frontend.importer import checked_graph
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._frontend.saving import with_counters
@@ -48,7 +48,9 @@ def prove(
         )
     module_of = model._source.exporter.module_of
     makers = {name: module_of(node) for node in model._proto.graph.node for name in node.output}
-    pair = Pair(module, model, graph, inputs, outputs.index(graph.output_name), names, makers)
+    pair = ModuleAndGraph(
+        module, model, graph, inputs, outputs.index(graph.output_name), names, makers
+    )
     for trial in (*_varied_trials(pair, example), Trial({}, (), example)):
         if difference := _first_difference(pair, trial):
             raise InputError(
@@ -57,7 +59,7 @@ def prove(
             )
 
 
-def _varied_trials(pair: Pair, example: Example) -> Iterator[Trial]:
+def _varied_trials(pair: ModuleAndGraph, example: Example) -> Iterator[Trial]:
     """Zeros hide faults, and sit on the corners of functions, where gradients are a convention. So
     the weights are moved a little, and so is an input that has one value throughout."""
     random = np.random.default_rng(0)
@@ -90,8 +92,8 @@ def _varied(leaf: Any, port: Port | None, random: np.random.Generator) -> Any:
     return leaf + torch.tensor(random.uniform(0, 0.5, leaf.shape)).to(leaf)
 
 
-def _resized(pair: Pair, example: Example, ports: Sequence[Port | None]) -> Example:
-    """With another number of samples, unless the module itself is made for one batch size."""
+def _resized(pair: ModuleAndGraph, example: Example, ports: Sequence[Port | None]) -> Example:
+    """The example with another number of samples, unless the module needs one batch size."""
     samples = pair.samples(example)
     count = samples + 1 if samples <= _MOST_OTHER_SAMPLES else _MOST_OTHER_SAMPLES
 
@@ -104,7 +106,7 @@ def _resized(pair: Pair, example: Example, ports: Sequence[Port | None]) -> Exam
         return leaf.index_select(axis, torch.arange(1, count + 1, device=leaf.device) % samples)
 
     other = replace(example, leaves=list(map(resized, example.leaves, ports)))
-    with suppress(Exception), borrowed(pair.module), torch.no_grad():
+    with suppress(Exception), restoring(pair.module), torch.no_grad():
         output = samples_first(other.run(pair.module)[pair.output], pair.graph.output)
         if pair.samples(other) == count and output.shape == (count, *pair.graph.output.data_shape):
             return other
@@ -112,19 +114,19 @@ def _resized(pair: Pair, example: Example, ports: Sequence[Port | None]) -> Exam
 
 
 def _draws_in_python(module: nn.Module, example: Example) -> bool:
-    """An export keeps only one draw of such a generator, as of a layer skipped at random."""
+    """Whether the module draws from Python's or NumPy's generator. An export keeps one draw."""
 
     def generators() -> tuple[object, ...]:
         _, key, *place = np.random.get_state()  # noqa: NPY002
         return random.getstate(), np.array(key).tobytes(), place
 
-    with borrowed(module), torch.no_grad():
+    with restoring(module), torch.no_grad():
         before = generators()
         example.run(module)
         return generators() != before
 
 
-def _first_difference(pair: Pair, trial: Trial) -> tuple[_Quantity, float] | None:
+def _first_difference(pair: ModuleAndGraph, trial: Trial) -> tuple[_Quantity, float] | None:
     """What float32 leaves in doubt, as where rounding flips a ReLU, is settled in float64."""
     expected = pair.run_module(trial, double=False)
     if trial.training and not np.isfinite(expected.outputs[0]).any():
@@ -142,16 +144,17 @@ def _first_difference(pair: Pair, trial: Trial) -> tuple[_Quantity, float] | Non
     return next(((x, error) for x, error in found.items() if error > limits[x]), None)
 
 
-def _in_float64(pair: Pair, trial: Trial) -> Result | None:
+def _in_float64(pair: ModuleAndGraph, trial: Trial) -> Result | None:
     with suppress(Exception):  # the user's own code, which may insist on float32
         return pair.run_module(trial, double=True)
     return None
 
 
 def _errors(
-    pair: Pair, found: Result, expected: Result, passes: int | None
+    pair: ModuleAndGraph, found: Result, expected: Result, passes: int | None
 ) -> dict[_Quantity, float]:
-    """In the order in which one difference causes the next. `passes` are the graph's."""
+    """Each quantity's relative error, with causes before their effects. `passes` counts the graph's
+    training passes, and is None where two runs of the module are compared."""
     outputs = {
         _Quantity("output", number): _compared({"": ours}, {"": theirs})[""]
         for number, (ours, theirs) in enumerate(zip(found.outputs, expected.outputs, strict=True))
@@ -188,7 +191,7 @@ def _compared(found: Mapping[str, Array], expected: Mapping[str, Array]) -> dict
     return errors(ours, theirs)
 
 
-def _explained(pair: Pair, trial: Trial, quantity: _Quantity, error: float) -> str:
+def _explained(pair: ModuleAndGraph, trial: Trial, quantity: _Quantity, error: float) -> str:
     kind, key = quantity
     amount = f"by {error:.1e} of its norm" if np.isfinite(error) else "wholly"
     if kind == "output":

@@ -21,7 +21,7 @@ from bapipe_hls._backends.torch.layers.call import Mode
 from bapipe_hls._backends.torch.spec import net_spec
 from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import State
-from bapipe_hls._from_torch.module import Example, borrowed
+from bapipe_hls._from_torch.module import Example, restoring
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer, Port
@@ -52,7 +52,9 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Pair:
+class ModuleAndGraph:
+    """A module and the graph that was imported from it, and how their tensors correspond."""
+
     module: nn.Module
     model: Model
     graph: Graph
@@ -69,7 +71,7 @@ class Pair:
         self, trial: Trial, double: bool, on_pass: Callable[[], None] = lambda: None
     ) -> Result:
         module, result = self.module, Result()
-        with borrowed(module), _arithmetic(double):
+        with restoring(module), _arithmetic(double):
             for tensor in (*module.parameters(), *module.buffers()):
                 tensor.data = _widened(tensor.data) if double else tensor.data
             for name, tensor in self._state().items():

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from bapipe_hls._from_torch.module import Example, tensors_in
-from bapipe_hls._from_torch.probe import Findings, under_no_grad
+from bapipe_hls._from_torch.probe import GradientFlow, under_no_grad
 from bapipe_hls._frontend.source.exporter import Exporter
 from bapipe_hls._frontend.source.structure import Names
 
@@ -32,12 +32,12 @@ class Export(NamedTuple):
     inputs: list[str | None]  # for each leaf of the example, the model's input, if it is a tensor
 
 
-def export(module: nn.Module, example: Example, findings: Findings) -> Export:
+def export(module: nn.Module, example: Example, flow: GradientFlow) -> Export:
     positional, keywords = example.arguments()
     with contextlib.ExitStack() as changes:
-        for function in findings.elementwise:
+        for function in flow.elementwise:
             changes.enter_context(patch.object(function, "forward", _with_its_slope(function)))
-        rewriter = changes.enter_context(_Rewriter(findings.stops_elsewhere))
+        rewriter = changes.enter_context(_Rewriter(flow.stops_elsewhere))
         changes.enter_context(module.register_forward_pre_hook(rewriter.start, prepend=True))
         changes.enter_context(module.register_forward_hook(rewriter.stop))
         program = torch.onnx.export(

@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 
 
 def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array | _T:
+    """The tensor's values. If it is damaged or too large, `refuse` is called with the reason."""
     if fault := excess(tensor.dims):
         return refuse(f"the tensor {tensor.name!r} {fault}")
     try:
@@ -24,7 +25,7 @@ def tensor_array(tensor: onnx.TensorProto, refuse: Callable[[str], _T]) -> Array
 
 
 def compact(array: Array) -> Array:
-    """Without the copies that broadcasting has made, which take no memory until they are read."""
+    """A view without the axes that only repeat, so that a broadcast array is cheap to scan."""
     return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])
 
 

@@ -30,6 +30,7 @@ def import_graph(
     freeze: Sequence[str] = (),
     unfreeze: Sequence[str] = (),
 ) -> Graph:
+    """The graph to train. Raises InputError, naming every node that cannot be trained."""
     graph = checked_graph(model, input_shapes, freeze, unfreeze)
     if not any(parameter.role is Role.TRAINED for parameter in graph.parameters.values()):
         raise InputError(
@@ -44,7 +45,7 @@ def checked_graph(
     freeze: Sequence[str] = (),
     unfreeze: Sequence[str] = (),
 ) -> Graph:
-    """It may have nothing to train."""
+    """As `import_graph`, but a model with nothing to train is accepted."""
     with about(model._name):
         trace = trace_model(model, input_shapes, freeze, unfreeze)
         if trace.problems:
@@ -75,7 +76,7 @@ def _arguments(model: Model) -> tuple[Argument, ...]:
 def trace_model(
     model: Model, input_shapes: Mapping[str, Shape], freeze: Sequence[str], unfreeze: Sequence[str]
 ) -> Trace:
-    """The samples are on each input's first axis, unless only the second keeps them apart."""
+    """Finds the axis of the samples by trying: first each input's first axis, then its second."""
     source = model._source
 
     def attempt(usual_axes: tuple[int, int]) -> Trace:
@@ -142,6 +143,7 @@ def graph_of(source: Source, trace: Trace) -> Graph:
 
 
 def _port(x: Activation, trace: Trace) -> Port:
+    """An input or the output, for one sample."""
     axis = (x.batch.axis + len(x.shape)) if x.batch else 0
     shape = tuple(size // trace.samples if at == axis else size for at, size in enumerate(x.shape))
     limit = trace.layers.limits.get(x.name)

@@ -30,7 +30,8 @@ def within_memory(what: object = "It") -> Iterator[None]:
 
 
 def excess(shape: Sequence[int], made: bool = False) -> str | None:
-    """What is wrong with a tensor of that shape, if anything is. It may be `made` on import."""
+    """The limit that a tensor of that shape breaks, in words, or None. A tensor that is `made` on
+    import has a lower limit than one that the file stores."""
     if len(shape) > MAX_RANK:
         return f"has {len(shape):,} axes, and the limit is {MAX_RANK}"
     if min(shape, default=0) < 0:

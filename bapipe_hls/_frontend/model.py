@@ -71,7 +71,7 @@ def _model_in(content: bytes, path: Path) -> Model:
 
 
 def _is_text(message: Message) -> bool:
-    """Protobuf hands over a string that is not UTF-8 as bytes, and says nothing."""
+    """Whether all of its strings are UTF-8. Protobuf returns any other as bytes, silently."""
     for described in message.DESCRIPTOR.fields:
         if described.type not in (described.TYPE_STRING, described.TYPE_MESSAGE):
             continue
@@ -91,7 +91,7 @@ def external_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
 
 
 def read_side_files(tensors: Sequence[onnx.TensorProto], folder: Path) -> set[Path]:
-    """Nothing is read until every tensor's length has been checked. Returns the files."""
+    """Loads the tensors' data, once every length has been checked. Returns the files read."""
     sizes: dict[Path, int] = {}
     asked = 0
     for tensor in tensors:
@@ -118,7 +118,7 @@ def read_side_files(tensors: Sequence[onnx.TensorProto], folder: Path) -> set[Pa
 
 
 def _length(tensor: onnx.TensorProto, given: int | None, left: int) -> int:
-    """A tensor that gives no length has the rest of its file."""
+    """The bytes to read for a tensor. One that gives no length has the rest of its file."""
     most = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     length = given or left
     if length > most:

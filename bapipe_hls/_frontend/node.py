@@ -1,4 +1,4 @@
-"""One ONNX node as its reader sees it: its input values, and what the reader makes of it.
+"""What a reader is given, a `Node` with its input tensors, and what it returns.
 
 Shapes here are ONNX's, at the batch size that is being traced.
 """
@@ -37,20 +37,25 @@ class Activation:
     shape: Shape
     dtype: np.dtype[Any]
     batch: BatchAxis | None
-    made_by: str = ""  # an operator
-    raw: bool = True  # it has met no layer's weights yet
+    made_by: str = ""  # the ONNX operator that computes it
+    before_weights: bool = True  # no layer with weights lies between the input and it
     input_name: str | None = None  # of the model input whose values it holds, all and unchanged
 
 
 @dataclass(frozen=True, eq=False)
-class Known:
-    """A tensor whose value the file settles. It has either a `weight` or a `recipe`."""
+class StaticTensor:
+    """A tensor that does not depend on the model's input: a weight, a constant, or a function of
+    them.
+
+    It has a `weight` if it is stored tensors that were at most rearranged, and otherwise a
+    `producer`.
+    """
 
     name: str
     array: Array
     weight: Weight | None  # stored tensors and constants, rearranged
     learnable: bool = False  # it depends on a tensor that may be trained
-    recipe: "Node | None" = None  # the node that the kernels must run, if a layer reads its value
+    producer: "Node | None" = None  # the node that the kernels must run, if a layer reads its value
     holds_batch: NDArray[np.bool_] | None = None  # the places that would change with the batch size
     changes: bool = False  # it depends on a tensor that an earlier trace has found to change
 
@@ -71,7 +76,7 @@ class Known:
         return self.holds_batch is not None and bool(self.holds_batch.any())
 
 
-Value = Activation | Known
+Value = Activation | StaticTensor
 
 
 UNTRAINABLE = (
@@ -81,7 +86,7 @@ UNTRAINABLE = (
 
 
 class NodeError(InputError):
-    """Its message is the reason alone."""
+    """A node that cannot be trained. The message is the reason, without the node's name."""
 
     def __init__(self, node: "Node", reason: str, mixes_samples: bool = False) -> None:
         super().__init__(reason)
@@ -89,7 +94,8 @@ class NodeError(InputError):
 
 
 class Claim(NamedTuple):
-    """An operand: one of the node's inputs, or a constant that its reader makes."""
+    """An operand of a layer: the position of one of the node's inputs, or a constant that its
+    reader makes. Its `use` is the evidence for whether a stored tensor is trained."""
 
     source: int | Array
     use: Use = OTHER
@@ -97,12 +103,16 @@ class Claim(NamedTuple):
 
 
 class Result(NamedTuple):
+    """An output of a layer."""
+
     shape: Shape
     batch: BatchAxis | None
     dtype: DTypeLike | None = None  # by default, that of the first input
 
 
 class Reading(NamedTuple):
+    """What a reader returns: the layer that a node becomes."""
+
     operation: Operation
     claims: Sequence[Claim | None]
     results: Sequence[Result]
@@ -110,6 +120,8 @@ class Reading(NamedTuple):
 
 
 class Node:
+    """An ONNX node with its input tensors. Its methods refuse what a reader cannot accept."""
+
     def __init__(
         self,
         proto: onnx.NodeProto,
@@ -126,7 +138,7 @@ class Node:
         raise NodeError(self, reason)
 
     def refuse_size(self, reason: str) -> NoReturn:
-        """Past a limit, the import ends at once."""
+        """Ends the import at once, where `refuse` lets it go on to find more problems."""
         raise InputError(f"Node {self.name!r} ({self.proto.op_type}): {reason}.")
 
     def check_taps(self, count: int) -> None:
@@ -159,7 +171,7 @@ class Node:
         return value
 
     def setting(self, position: int, attribute: str = "", kinds: str = "iu") -> list[Any] | None:
-        """A list that older opsets give as an attribute, and later ones as an input."""
+        """The values of a constant input, such as `axes`. Older opsets give it as `attribute`."""
         if not self.has(position):
             values = self.attribute(attribute)
             return None if values is None else np.ravel(values).tolist()
@@ -171,8 +183,8 @@ class Node:
             self.refuse(f"input {position} has the wrong type, or too many values")
         return list(value.array.ravel().tolist())
 
-    def check_steady(self, value: Known) -> None:
-        """For a value that decides what the kernels are."""
+    def check_steady(self, value: StaticTensor) -> None:
+        """Refuses a value that training would change, since the kernels are built around it."""
         if value.changes:
             self.refuse(
                 f"it needs {value.name!r} to stay as it is, but that is computed from trained "
@@ -180,7 +192,7 @@ class Node:
             )
 
     def axis(self, axis: int, rank: int) -> int:
-        """Counted from the end."""
+        """The same axis as a negative number, counted from the end."""
         if not -rank <= axis < rank:
             self.refuse(f"axis {axis} does not exist in a tensor of rank {rank}")
         return axis % rank - rank
@@ -189,20 +201,24 @@ class Node:
         return tuple(sorted({self.axis(axis, rank) for axis in self.setting(1, "axes") or ()}))
 
     def sample_shape(self, value: Value | Result) -> Shape:
+        """The tensor's shape at a batch size of 1."""
         axis = value.batch.axis if value.batch else None
         sizes = enumerate(value.shape, start=-len(value.shape))
         return tuple(size // self.samples if at == axis else size for at, size in sizes)
 
     def reduces(self, x: Value, axes: Iterable[int], action: str) -> None:
-        """Even at a batch size of 1, the model that was meant would have mixed samples."""
+        """Refuses a reduction over the batch. It does so even at a batch size of 1, since the model
+        that the file stands for would mix its samples."""
         if x.batch and x.batch.axis in axes:
             self.refuse_mixing(action)
 
     def moves(self, x: Value, axes: Iterable[int], action: str) -> None:
+        """Refuses to move values along the batch, which is harmless at a batch size of 1."""
         if self.samples > 1:
             self.reduces(x, axes, action)
 
     def common_batch(self, batches: Iterable[BatchAxis | None]) -> BatchAxis | None:
+        """The axis of the samples, on which all operands that have one must agree."""
         found = set(filter(None, batches))
         if len(found) > 1 and self.samples > 1:
             self.refuse_mixing("pairs each sample with the others of")
@@ -219,10 +235,10 @@ class Node:
         return tuple(options.pop() if options else 1 for options in sizes)
 
     def unary(self, operation: Operation, dtype: DTypeLike | None = None) -> Reading:
-        """For a layer that keeps its input's shape."""
+        """A layer with one operand, whose shape it keeps."""
         x = self.input(0)
         return Reading(operation, [Claim(0)], [Result(x.shape, x.batch, dtype)])
 
     @property
-    def knowns(self) -> list[Known]:
-        return [value for value in self.inputs if isinstance(value, Known)]
+    def statics(self) -> list[StaticTensor]:
+        return [value for value in self.inputs if isinstance(value, StaticTensor)]

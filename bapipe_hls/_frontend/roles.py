@@ -14,6 +14,8 @@ from bapipe_hls._graph.weights import HUGE, Init, Role
 
 
 class Kind(Enum):
+    """What a layer does with a stored tensor."""
+
     WEIGHT = "weight"  # an input that operators have for their parameters
     STATISTIC = "statistic"
     TERM = "term"  # added to an activation
@@ -25,6 +27,8 @@ class Kind(Enum):
 
 
 class Use(NamedTuple):
+    """A layer's use of a stored tensor, and how `--reinit` would initialise it."""
+
     kind: Kind
     what: str = ""  # for a weight: "the bias", say
     init: Init = Init()
@@ -36,18 +40,20 @@ OTHER = Use(Kind.OTHER)
 
 
 def weights(fan_in: int, gain: float = 1.0) -> Use:
-    """Fresh values keep the variance of activations, times `gain`."""
+    """A product's weights. Their initial values scale the activations' variance by `gain`."""
     return Use(Kind.WEIGHT, "the weights", Init(bound=math.sqrt(3 * gain / max(fan_in, 1))))
 
 
-class Verdict(NamedTuple):
+class RoleChoice(NamedTuple):
+    """Whether a tensor is trained, with the reason that `bapipe inspect` prints."""
+
     role: Role
     reason: str
     doubtful: bool = False  # other models use such a tensor the other way
 
 
-def _frozen(reason: str, doubtful: bool = False) -> Verdict:
-    return Verdict(Role.FROZEN, reason, doubtful)
+def _frozen(reason: str, doubtful: bool = False) -> RoleChoice:
+    return RoleChoice(Role.FROZEN, reason, doubtful)
 
 
 _LEARNED_NAME = re.compile(
@@ -60,8 +66,8 @@ _FIXED_NAME = re.compile(r"(^|(?<!log)[._/])(mean|std|var|variance|mask)$", re.I
 _SAMPLED_ROWS, _WIDEST = 16, 2**16  # of a table of positions
 
 
-def by_values(array: Array) -> Verdict | None:
-    """For a tensor that cannot be a parameter, whatever it is used for."""
+def by_values(array: Array) -> RoleChoice | None:
+    """Freezes a tensor whose values show that it cannot be a parameter, whatever its use."""
     if array.ndim == 0:
         return _frozen("a single number, such as a scale or a ratio", doubtful=True)
     if array.size and max(compact(array).max(), -float(compact(array).min())) >= HUGE:
@@ -79,8 +85,9 @@ def _is_sinusoidal(array: Array) -> bool:
     return len(np.unique(squares)) > 2 and any(np.allclose(pair, 1, atol=1e-3) for pair in pairs)
 
 
-def by_use(name: str, array: Array, use: Use, op_type: str, from_parameter: bool) -> Verdict:
-    """`from_parameter` says that the exporter computed it from one."""
+def by_use(name: str, array: Array, use: Use, op_type: str, from_parameter: bool) -> RoleChoice:
+    """Decides by a layer's use of the tensor, and by its name. `from_parameter` says that the
+    exporter computed it from a parameter."""
     values = compact(array)
     uniform = values.min() == values.max()
     is_table = sum(size > 1 for size in array.shape) > 1
@@ -89,13 +96,13 @@ def by_use(name: str, array: Array, use: Use, op_type: str, from_parameter: bool
     if _FIXED_NAME.search(name) or (is_mask and not (is_named and use.kind is Kind.WEIGHT)):
         return _frozen("a mask or a statistic, by its name or its values", use.kind is Kind.WEIGHT)
     if use.kind is Kind.WEIGHT:
-        return Verdict(Role.TRAINED, f"{use.what} of {_a(op_type)}")
+        return RoleChoice(Role.TRAINED, f"{use.what} of {_a(op_type)}")
     if use.kind is Kind.STATE and uniform:
         return _frozen(f"an LSTM's {'constant' if values.any() else 'zero'} state", doubtful=True)
     if from_parameter:
-        return Verdict(Role.TRAINED, "the exporter computed it from a parameter")
+        return RoleChoice(Role.TRAINED, "the exporter computed it from a parameter")
     if is_named:
-        return Verdict(Role.TRAINED, "named as a parameter is")
+        return RoleChoice(Role.TRAINED, "named as a parameter is")
     if use.kind is Kind.ON_INPUT:
         return _frozen("applied straight to the input, as a mean or a scale is", doubtful=True)
     if use.kind is Kind.OTHER or array.size == 1:
@@ -104,11 +111,11 @@ def by_use(name: str, array: Array, use: Use, op_type: str, from_parameter: bool
         return (
             _frozen("a constant filling", doubtful=True)
             if uniform
-            else Verdict(Role.TRAINED, "a learned token or state", True)
+            else RoleChoice(Role.TRAINED, "a learned token or state", True)
         )
     if is_table and values.any():
         return _frozen("a table, such as one of positions", doubtful=True)
-    return Verdict(Role.TRAINED, "a bias" if use.kind is Kind.TERM else "a scale", doubtful=True)
+    return RoleChoice(Role.TRAINED, "a bias" if use.kind is Kind.TERM else "a scale", doubtful=True)
 
 
 def _a(op_type: str) -> str:

@@ -23,11 +23,6 @@ from bapipe_hls._graph.weights import Floats, Role
 _COUNTER, _MEAN = "num_batches_tracked", "running_mean"
 
 
-def with_values(model: Model, values: Mapping[str, Floats]) -> bytes:
-    serialised: bytes = trained_proto(model, values).SerializeToString()
-    return serialised
-
-
 def trained_proto(model: Model, values: Mapping[str, Array]) -> onnx.ModelProto:
     """The user's own graph with `values` under the same tensor names."""
     proto, source = onnx.ModelProto(), model._source
@@ -91,7 +86,8 @@ def with_counters(
 def state_of(
     model: Model, graph: Graph, values: Mapping[str, Floats], micro_batches: int
 ) -> dict[str, Array]:
-    """`values` are those that changed, and BatchNorm has tracked `micro_batches` meanwhile."""
+    """The model's state dict, with the trained `values` in place of the stored ones. BatchNorm's
+    counters advance by `micro_batches`."""
     stored = {n: p.value for n, p in graph.parameters.items() if p.role is not Role.CONSTANT}
     record = model._source.exporter.record
     if record is None:
@@ -119,7 +115,7 @@ def tensors_of(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]
 
 
 def digest_of(proto: onnx.ModelProto) -> str:
-    """Of a model of any size. If it fits one file, this is that file's SHA-256."""
+    """The SHA-256 of a model of any size. If it fits one file, this is that file's digest."""
     if _fits(proto):
         return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
     return _digest(*_split(proto))
@@ -183,7 +179,7 @@ def _sha256(parts: Sequence[bytes]) -> str:
 def _write_side_file(
     path: Path, graph: onnx.ModelProto, parts: Sequence[bytes], like: Path | None
 ) -> Path:
-    """Also names it in `graph`."""
+    """Writes the side file, and enters its name in the tensors of `graph`."""
     if is_special(path):
         raise OSError("a model of this size needs a side file. Give a file name, not a pipe")
     target = path.resolve()
@@ -197,7 +193,7 @@ def _write_side_file(
 
 
 def _own_side_files(path: Path) -> set[Path]:
-    """Those that were written here for the model that is about to be replaced."""
+    """The side files that `write_model` wrote for the model that is now at `path`."""
     target = path.resolve()
     found = set(target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * _TAG_DIGITS}.data"))
     content = target.read_bytes() if found and target.is_file() else b""
@@ -212,7 +208,8 @@ _DIGEST = "sha256"
 
 
 def outline_of(model: Model, graph: Graph, changing: Collection[str]) -> bytes:
-    """A tensor that is left out has its digest instead, unless its values do not matter."""
+    """The model without its large tensors, which a checkpoint keeps to recognise it by. A tensor
+    that is left out and is not trained has its digest in its place."""
     proto, source = onnx.ModelProto(), model._source
     proto.CopyFrom(model._proto)
     weights = {name for name, x in graph.parameters.items() if x.role is not Role.CONSTANT}

@@ -21,6 +21,8 @@ LARGEST_INTEGER = 2**24  # integers are held as float32, which is exact up to he
 
 @dataclass(frozen=True)
 class Layer:
+    """One ONNX node that the kernels compute, such as a Conv or a Relu."""
+
     name: str
     op_type: str
     operation: Operation
@@ -35,12 +37,13 @@ class Layer:
 
     @property
     def takes_statistics(self) -> bool:
-        """Whether it is a BatchNorm that uses each micro-batch's own, unless all are frozen."""
+        """Whether it is a BatchNorm that trains on each micro-batch's own statistics. The recipe's
+        `batchnorm="frozen"` overrules this."""
         return isinstance(self.operation, BatchNorm) and not self.operation.held
 
     @property
     def needs_pairs(self) -> bool:
-        """Whether it takes statistics to which a sample adds only one value a channel."""
+        """Whether it needs two samples or more, since each gives it one value a channel."""
         return self.takes_statistics and math.prod(self.shape) == self.shape[1]
 
     @property
@@ -68,8 +71,11 @@ class Port:
 
 
 class Tracking(NamedTuple):
-    """A micro-batch takes a running statistic to `kept` times its value, plus the sum over the
-    BatchNorm's calls of `share` times what that call has seen. The sum may go in any order."""
+    """How one call of a BatchNorm updates the running statistics.
+
+    A micro-batch multiplies a statistic by `kept`, and then each call adds `share` times what it
+    has seen. The calls may add in any order, so they may lie in different stages.
+    """
 
     kept: float
     share: float  # of this call; later ones have worn it down
@@ -86,6 +92,8 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
+    """The model as the planner and the backends see it."""
+
     inputs: Mapping[str, Port]
     layers: tuple[Layer, ...]  # in running order; the last one gives the model's output
     output_name: str
@@ -161,5 +169,5 @@ class Graph:
         return [self.layers[position].name for position in positions]
 
     def values(self) -> dict[str, Floats]:
-        """What the kernels start from."""
+        """Every stored tensor's initial value, with infinities made finite for the kernels."""
         return {name: bounded(p.value) for name, p in self.parameters.items()}

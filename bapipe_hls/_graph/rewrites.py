@@ -34,6 +34,7 @@ def with_exact_quotients(graph: Graph) -> Graph:
 
 
 def reordered(graph: Graph, order: Sequence[int]) -> Graph:
+    """The same graph with its layers in another running order."""
     file_order = graph.file_order or tuple(layer.name for layer in graph.layers)
     return replace(graph, layers=tuple(graph.layers[i] for i in order), file_order=file_order)
 
@@ -65,7 +66,7 @@ def _axes(layer: Layer) -> tuple[int, int] | None:
 
 
 def channels_of(layer: Layer) -> int:
-    """1 for a layer that cannot be split."""
+    """The output channels that a layer can be split by, or 1 if it cannot be split."""
     axes = _axes(layer)
     return layer.shape[axes[0]] if axes else 1
 

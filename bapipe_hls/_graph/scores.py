@@ -84,7 +84,7 @@ def _tail(graph: Graph) -> Iterator[Layer]:
 
 
 def _alone(layer: Layer, output: str) -> Layer:
-    """With that output only."""
+    """The layer as if it had only that output."""
     index, operation = layer.outputs.index(output), layer.operation
     if isinstance(operation, ops.Slice):
         operation = ops.Slice((operation.kept[index],))

@@ -24,6 +24,7 @@ MASKED = -1.5 * HUGE
 
 
 def bounded(values: Floats) -> Floats:
+    """Clips finite values to HUGE, and replaces infinities with INFINITY."""
     clipped = np.clip(values, -HUGE, HUGE)
     if (infinite := np.isinf(values)).any():
         clipped = np.where(infinite, np.sign(values) * np.float32(INFINITY), clipped)
@@ -38,7 +39,7 @@ class Role(Enum):
 
 
 class Init(NamedTuple):
-    """Fresh values are uniform within `bound` of `centre`."""
+    """`--reinit` draws a tensor's values uniformly from within `bound` of `centre`."""
 
     centre: float = 0.0
     bound: float = 0.0
@@ -46,6 +47,8 @@ class Init(NamedTuple):
 
 @dataclass(frozen=True)
 class Parameter:
+    """A tensor that the file stores, whether or not it is trained."""
+
     value: Floats
     role: Role
     reason: str
@@ -56,6 +59,8 @@ class Parameter:
 
 
 class Part(NamedTuple):
+    """A stored tensor, and the steps that bring it to its place in a `Weight`."""
+
     name: str
     shape: Shape  # as stored
     steps: tuple[Step, ...] = ()
@@ -125,6 +130,7 @@ def _pruned(weight: Weight) -> Weight:
 
 
 def joined(weights: Sequence[Weight], axis: int) -> Weight:
+    """The weights concatenated along an axis."""
     total, before = sum(weight.shape[axis] for weight in weights), 0
     shape = resized(weights[0].shape, axis, total)
     parts: list[Part] = []

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._frontend.saving import with_values
+from bapipe_hls._frontend.saving import trained_proto, write_model
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import forced_plan, interpreted
@@ -80,7 +80,7 @@ def test_untied_parameters_are_saved_apart(tmp_path):
     values = {n: v.numpy() for n, v in module.state_dict().items() if v.is_floating_point()}
     for value in values.values():
         value += np.random.default_rng(len(values)).random(value.shape) * torch.rand(1).item()
-    (tmp_path / "new.onnx").write_bytes(with_values(model, values))
+    write_model(tmp_path / "new.onnx", trained_proto(model, values))
     onnx.checker.check_model(tmp_path / "new.onnx")
     x = normal(3, *shape)
     expected = module.eval()(torch.from_numpy(x)).detach().numpy()
@@ -97,7 +97,7 @@ def test_weights_in_nodes_are_trained_and_saved(tmp_path):
     with interpreted(forced_plan(model, 2, 2)) as pipeline:
         assert pipeline.gradients().keys() == {"w", "b"}
     w, b, x = normal(6, 3) + 1, normal(3), normal(4, 6)
-    (tmp_path / "new.onnx").write_bytes(with_values(model, {"w": w, "b": b}))
+    write_model(tmp_path / "new.onnx", trained_proto(model, {"w": w, "b": b}))
     assert_match({"y": run_onnxruntime(tmp_path / "new.onnx", x)}, {"y": x @ w + b})
 
 

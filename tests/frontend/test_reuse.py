@@ -9,7 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._frontend.saving import with_values
+from bapipe_hls._frontend.saving import trained_proto, write_model
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import forced_plan, interpreted
@@ -47,7 +47,7 @@ def test_every_call_of_a_batchnorm_reads_its_stored_statistics(options, affine, 
 
     changed = {name: (torch.rand(6) + 0.5).numpy() for name in statistics}
     module.load_state_dict({k: torch.from_numpy(v) for k, v in changed.items()}, strict=False)
-    (tmp_path / "new.onnx").write_bytes(with_values(model, changed))
+    write_model(tmp_path / "new.onnx", trained_proto(model, changed))
     x = torch.randn(4, 5)
     expected = module.eval()(x).detach().numpy()
     assert_match({"y": run_onnxruntime(tmp_path / "new.onnx", x)}, {"y": expected})

@@ -11,7 +11,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.inspection import inspect
-from bapipe_hls._frontend.saving import with_values
+from bapipe_hls._frontend.saving import trained_proto, write_model
 from support import models, sequences
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import forced_plan, interpreted
@@ -42,7 +42,7 @@ def test_deleted_biases_of_zeros_are_restored_trained_and_saved(tmp_path):
         assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 2)[1])
 
     module[3].bias.data = torch.from_numpy(normal(4))
-    (tmp_path / "new.onnx").write_bytes(with_values(model, {"3.bias": normal(4)}))
+    write_model(tmp_path / "new.onnx", trained_proto(model, {"3.bias": normal(4)}))
     assert_match({"y": run_onnxruntime(tmp_path / "new.onnx", x)}, {"y": module(x).detach()})
     assert inspected(bp.load(tmp_path / "new.onnx")).trained == inspected(model).trained
 
@@ -71,7 +71,7 @@ def test_merged_norms_are_untied_and_saved_apart(options, tmp_path):
 
     changed = {"2.weight": normal(6), "8.running_var": normal(6) ** 2, "11.bias": normal(6) / 2}
     module.load_state_dict({k: torch.from_numpy(v) for k, v in changed.items()}, strict=False)
-    (tmp_path / "new.onnx").write_bytes(with_values(model, changed))
+    write_model(tmp_path / "new.onnx", trained_proto(model, changed))
     onnx.checker.check_model(tmp_path / "new.onnx")
     expected = module.eval()(x).detach().numpy()
     assert_match({"y": run_onnxruntime(tmp_path / "new.onnx", x)}, {"y": expected})
@@ -119,7 +119,7 @@ def test_a_tie_that_became_a_transposed_copy_is_tied_again(tmp_path):
     with interpreted(plan) as pipeline:
         expected = autograd(module, x, x.flip(1), 2)[1]["0.weight"]
         assert_match(pipeline_gradients(pipeline, plan, x, x.flip(1))[1], {name: expected})
-    saved = onnx.load_from_string(with_values(model, {name: normal(200, 32)})).graph.initializer
+    saved = trained_proto(model, {name: normal(200, 32)}).graph.initializer
     found = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in saved}
     np.testing.assert_equal(found, {name: normal(200, 32), copy: normal(200, 32).T})
 
@@ -276,7 +276,7 @@ def test_the_labels_that_skl2onnx_adds_after_the_softmax_are_left_alone(tmp_path
     with interpreted(plan) as pipeline:
         expected = nn.functional.cross_entropy(torch.tensor(x @ tensors["w"]), torch.tensor(y))
         assert pipeline_gradients(pipeline, plan, x, y)[0] == pytest.approx(expected.item())
-    assert onnx.load_from_string(with_values(model, {"w": normal(6, 3)})).graph.node == nodes
+    assert trained_proto(model, {"w": normal(6, 3)}).graph.node == nodes
 
 
 def test_further_outputs_and_a_last_sigmoid_are_warnings(tmp_path):

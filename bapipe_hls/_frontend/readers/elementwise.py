@@ -43,7 +43,7 @@ _FEATURE_AXES = {"Conv": 1, "Gemm": -1, "MatMul": -1}
 @reads(Family.ARITHMETIC, "Add", "Max", "Min", "Mul", "Sub")
 @reads(Family.CONDITIONS, "Where", *PREDICATES)
 def plain(node: Node) -> Reading:
-    """For an operator whose formula has its name."""
+    """Reads an operator whose formula in the IR has the operator's own name."""
     function = node.proto.op_type
     constants = [node.attribute(*entry) for entry in DEFAULTS.get(function, {}).items()]
     return mapped(node, function, constants)
@@ -52,6 +52,7 @@ def plain(node: Node) -> Reading:
 def mapped(
     node: Node, function: str, constants: Sequence[float] = (), positions: Sequence[int] = ()
 ) -> Reading:
+    """A layer that applies the formula named `function` to the inputs at `positions`, or to all."""
     positions = positions or range(len(node.inputs))
     values = [node.input(position) for position in positions]
     shape = node.broadcast(*(value.shape for value in values))
@@ -69,7 +70,7 @@ def _use(node: Node, function: str, position: int) -> Use:
         return Use(Kind.WEIGHT, "the slope", Init(centre=0.25))
     if function == "Add" and any(_is_bias(node, position, other) for other in others):
         return roles.BIAS
-    if others and all(other.raw for other in others):
+    if others and all(other.before_weights for other in others):
         return Use(Kind.ON_INPUT)
     if function == "Add" or (function, position) == ("Sub", 0):
         return Use(Kind.TERM)
@@ -79,7 +80,7 @@ def _use(node: Node, function: str, position: int) -> Use:
 def _is_bias(node: Node, position: int, product: Activation) -> bool:
     """Whether the input has one value for each feature of a product, and nothing more."""
     axis, shape = _FEATURE_AXES.get(product.made_by), node.input(position).shape
-    if axis is None or product.raw or not shape or not product.shape:
+    if axis is None or product.before_weights or not shape or not product.shape:
         return False
     axis = axis % len(product.shape) - len(product.shape)
     along = shape[axis] if len(shape) >= -axis else 1

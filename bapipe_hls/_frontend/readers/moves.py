@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import BatchAxis, Claim, Known, Node, Reading, Result, Value
+from bapipe_hls._frontend.node import BatchAxis, Claim, Node, Reading, Result, StaticTensor, Value
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
 from bapipe_hls._graph import operations as ops
@@ -203,7 +203,7 @@ def gather(node: Node) -> Reading:
     size = table.shape[axis]
     if positions.dtype.kind not in "iu" or size > MAX_AXIS:
         node.refuse(f"its positions must be integers, along an axis of at most {MAX_AXIS:,}")
-    if isinstance(positions, Known) and positions.array.size:
+    if isinstance(positions, StaticTensor) and positions.array.size:
         node.check_steady(positions)  # or it could leave the table
         if not -size <= positions.array.min() <= positions.array.max() < size:
             node.refuse(f"it has a position outside the {size} that exist")

@@ -34,6 +34,8 @@ OPERATORS: dict[str, Operator] = {}
 def reads(
     family: Family, *op_types: str, keeps_weights: bool = False
 ) -> Callable[[_Reader], _Reader]:
+    """Registers the decorated function as the reader of these ONNX operators."""
+
     def enter(reader: _Reader) -> _Reader:
         for op_type in op_types:
             assert op_type not in OPERATORS, f"{op_type} has two readers"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Known, Node, Reading, Result, Value
+from bapipe_hls._frontend.node import Claim, Node, Reading, Result, StaticTensor, Value
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.operations import Window, WindowAxis
@@ -23,7 +23,7 @@ def check_images(node: Node, least_rank: int) -> Value:
 
 def _shared(node: Node, position: int, use: roles.Use) -> Claim:
     value = node.input(position)
-    if not isinstance(value, Known):
+    if not isinstance(value, StaticTensor):
         node.refuse(f"input {position} must not depend on the values of the model's input")
     return Claim(position, use)
 

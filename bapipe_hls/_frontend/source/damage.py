@@ -70,7 +70,7 @@ def damage_warnings(
 def _spelt_out_batchnorms(
     nodes: Collection[onnx.NodeProto], stored: Collection[str]
 ) -> Iterator[str]:
-    """Their Sub nodes."""
+    """Finds Sub, Mul and Add with stored operands, and gives the name of each Sub."""
     aliases = (x for x in nodes if x.op_type == "Identity" and any(y in stored for y in x.input))
     stored = {*stored, *(name for node in aliases for name in node.output)}
     with_stored = [x for x in nodes if x.output and len(x.input) == 2 and x.input[1] in stored]
@@ -129,7 +129,7 @@ def _has_folded_batchnorm(
 
 
 def _all_numbered(node: onnx.NodeProto, stored: Mapping[str, Array]) -> bool:
-    """As the oldest exporters left every tensor."""
+    """Whether every tensor has a number for a name, as the oldest exporters left them."""
     return node.input[1].isdigit() and all(map(str.isdigit, stored))
 
 
@@ -139,6 +139,7 @@ def lost_parameters(
     exporter: Exporter,
     repairs: Repairs,
 ) -> list[str]:
+    """The module's parameters that the file's metadata lists, but that the file lacks."""
     if exporter.record:
         return []
     kept = {

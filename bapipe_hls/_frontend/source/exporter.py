@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend.arrays import Array, compact
-from bapipe_hls._frontend.roles import Verdict
+from bapipe_hls._frontend.roles import RoleChoice
 from bapipe_hls._graph.graph import Argument
 from bapipe_hls._graph.weights import Role
 
@@ -32,11 +32,11 @@ _FORMULA = re.compile(
     r"|sign|sin|softmax|softplus|sqrt|square|sum|tanh|tril|triu|where)(_\d+)?"
 )
 _MARKS = {
-    "PARAMETER": Verdict(Role.TRAINED, "the exporter marks it as a parameter"),
-    "BUFFER": Verdict(Role.FROZEN, "the exporter marks it as a buffer"),
+    "PARAMETER": RoleChoice(Role.TRAINED, "the exporter marks it as a parameter"),
+    "BUFFER": RoleChoice(Role.FROZEN, "the exporter marks it as a buffer"),
 }
-_NO_PARAMETER = Verdict(Role.FROZEN, "the exporter marks it as a constant, or made it from ones")
-_NO_GRADIENT = Verdict(Role.FROZEN, "it gets no gradient in the module")
+_NO_PARAMETER = RoleChoice(Role.FROZEN, "the exporter marks it as a constant, or made it from ones")
+_NO_GRADIENT = RoleChoice(Role.FROZEN, "it gets no gradient in the module")
 
 
 def _metadata(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
@@ -56,7 +56,7 @@ class Exporter:
         self.folded_from: dict[str, list[str]] = {}  # for what was folded from parameters
         self.blends: set[str] = set()  # those of them that came from several stored tensors
         self.formulas: set[str] = set()  # those that are more than their rearranged values
-        self.marks: dict[str, Verdict] = {}
+        self.marks: dict[str, RoleChoice] = {}
         for info in (*graph.input, *graph.value_info):
             if kind := _metadata(info.metadata_props, _KIND):
                 self.kinds.setdefault(info.name, kind)
@@ -79,6 +79,7 @@ class Exporter:
             self._aliases.setdefault(name, []).append(alias)
 
     def derive(self, name: str, origins: list[str]) -> None:
+        """Notes that the exporter computed the tensor `name` from `origins`."""
         if parameters := [x for x in origins if self.kinds.get(x) == "PARAMETER"]:
             self.folded_from[name] = parameters
             if sum(x in self.kinds for x in origins) > 1:
@@ -90,7 +91,7 @@ class Exporter:
 
     @property
     def keeps_weights_in_nodes(self) -> bool:
-        """In Constant or ConstantOfShape, which PyTorch uses only for constants."""
+        """Whether Constant and ConstantOfShape nodes may hold weights. PyTorch's never do."""
         return not self.from_torch
 
     @property
@@ -124,7 +125,8 @@ class Exporter:
         return node.op_type == "Identity" and self.call(node)[0] == "detach"
 
     def holds_statistics(self, node: onnx.NodeProto) -> bool:
-        """In an export of a module that was training, any other BatchNorm was meant to be held."""
+        """Whether a BatchNorm keeps to its running statistics in training, as in a frozen backbone.
+        That is so if it was in evaluation mode while the rest of the module was training."""
         if self.record is not None:
             return self.call(node)[0].endswith("no_training")
         return self._has_training_batchnorm and not self._is_training(node)
@@ -144,22 +146,22 @@ class Exporter:
         return int(row[1]) if row else None
 
 
-_ESTIMATOR = Verdict(Role.TRAINED, "a weight of the scikit-learn estimator")
-_NO_INTERCEPT = Verdict(Role.FROZEN, "zeros, which stand for fit_intercept=False")
-_FITTED = Verdict(Role.FROZEN, "fitted preprocessing, or a constant of scikit-learn")
-_KERAS_FIXED = Verdict(Role.FROZEN, "a constant of a Keras layer, such as Normalization")
+_ESTIMATOR = RoleChoice(Role.TRAINED, "a weight of the scikit-learn estimator")
+_NO_INTERCEPT = RoleChoice(Role.FROZEN, "zeros, which stand for fit_intercept=False")
+_FITTED = RoleChoice(Role.FROZEN, "fitted preprocessing, or a constant of scikit-learn")
+_KERAS_FIXED = RoleChoice(Role.FROZEN, "a constant of a Keras layer, such as Normalization")
 # By a layer's default name; or as TensorFlow names a literal, and the reciprocal of one.
 _KERAS_CONSTANT = re.compile(r"(^|/)(normalization|rescaling)(_\d+)*/|/([xy]|truediv_recip):0$")
 
 
-def keras_marks(stored: Iterable[str]) -> dict[str, Verdict]:
+def keras_marks(stored: Iterable[str]) -> dict[str, RoleChoice]:
     literals = (name for name in stored if "ReadVariableOp" not in name)
     return dict.fromkeys(filter(_KERAS_CONSTANT.search, literals), _KERAS_FIXED)
 
 
 def pipeline_marks(
     nodes: Iterable[onnx.NodeProto], stored: Mapping[str, Array]
-) -> dict[str, Verdict]:
+) -> dict[str, RoleChoice]:
     """skl2onnx follows each product of an estimator straight with its intercept, and no product of
     a transformer. Names would not do, since its `naming` option replaces them."""
     marks = dict.fromkeys(stored, _FITTED)
@@ -185,6 +187,8 @@ _KEY = "bapipe_hls.module"
 
 
 class ModuleRecord(BaseModel):
+    """What `from_torch` notes about the module in the ONNX file's metadata."""
+
     version: Literal[1] = 1
     state: dict[str, str]  # for each key of the module's state_dict, its initializer
     frozen: list[str]  # the initializers that get no gradient

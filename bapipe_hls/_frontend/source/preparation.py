@@ -17,6 +17,8 @@ from bapipe_hls._frontend.source.repairs import Repairs, find_repairs, rejoined
 
 @dataclass(frozen=True)
 class Source:
+    """A file's nodes in running order and its stored tensors, with the exporter's damage undone."""
+
     opset: int
     ir_version: int
     exporter: Exporter
@@ -51,6 +53,7 @@ def _check_copies(
 
 
 def source_of(proto: onnx.ModelProto) -> Source:
+    """Orders the nodes, drops those that the output does not need, and applies the repairs."""
     graph, opset = proto.graph, structure.opset_of(proto)
     structure.check_counts(graph)
     producers = structure.producers_of(graph)

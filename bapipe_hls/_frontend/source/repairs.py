@@ -32,6 +32,8 @@ _BIAS = 2  # among the inputs of Conv and Gemm, and the arguments of conv2d and 
 
 @dataclass
 class Repairs:
+    """The changes that make a file's tensors the module's own again."""
+
     copies: dict[str, str] = field(default_factory=dict)  # new tensors, and what each was merged in
     uses: dict[Place, str] = field(default_factory=dict)  # the inputs that read another tensor
     transposes: dict[str, str] = field(default_factory=dict)  # tensors that are another one, turned
@@ -52,7 +54,7 @@ class Repairs:
 def find_repairs(
     nodes: Nodes, stored: Mapping[str, Array], exporter: Exporter, taken: set[str]
 ) -> Repairs:
-    """Also tells `exporter` what the new tensors are."""
+    """Finds merged, transposed and deleted parameters, and enters the new ones in `exporter`."""
     places: dict[str, list[Place]] = {}
     for position, node in nodes.items():
         if node.op_type != "Identity" or not exporter.merges_by_identity:
@@ -80,7 +82,7 @@ def find_repairs(
 def _deleted_bias(
     node: onnx.NodeProto, stored: Mapping[str, Array], exporter: Exporter
 ) -> tuple[str, int] | None:
-    """Its name and size. Dynamo deletes one that is all zeros, and the node still cites it."""
+    """The name and size of a bias of zeros that dynamo deleted. The node's metadata cites it."""
     if node.op_type not in ("Conv", "Gemm") or len(node.input) != _BIAS:
         return None
     function, arguments = exporter.call(node)
@@ -168,7 +170,8 @@ _LATER_CALL = re.compile(r"_\d+$")
 
 
 def rejoined(nodes: Nodes, stored: Mapping[str, Array], exporter: Exporter) -> dict[Place, str]:
-    """The inputs that read such a copy, and the tensor that each is to read instead."""
+    """Exporters copy a tensor for each call of a module. For each input that reads such a copy,
+    this gives the original that it should read."""
     uses = dict(_statistics(nodes, exporter))
     same = dict(_folded_alike(stored, exporter))
     if exporter.merges_by_identity:
@@ -208,8 +211,12 @@ def _folded_alike(stored: Mapping[str, Array], exporter: Exporter) -> Iterator[t
 
 
 def _folded_for_each_call(nodes: Nodes, stored: Mapping[str, Array]) -> dict[str, str]:
-    """So does the legacy exporter, which then leaves Identity(other) as for any equal tensors.
-    It calls a module's second call `fc_1`, which is another module only if a tensor is named so."""
+    """The legacy exporter also folds a parameter once for each call, and links the copies by
+    Identity.
+
+    It names a module's second call `fc_1`. That is another module only if a tensor has that name
+    too.
+    """
     sources = {name: name for name in stored}
     for node in nodes.values():
         if node.op_type == "Identity" and len(node.input) == 1 and node.input[0] in stored:

@@ -1,4 +1,4 @@
-"""Computes a node's results on import, once it is known what that will take."""
+"""Evaluates a static node with ONNX's reference evaluator, within limits on memory and time."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._frontend.limits import MAX_FOLDED_BYTES, MAX_FOLDING_STEPS, excess
-from bapipe_hls._frontend.node import Known, Node
+from bapipe_hls._frontend.node import Node, StaticTensor
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._graph.weights import Shape
 
@@ -32,7 +32,7 @@ class Evaluator:
         self._bytes = self._steps = 0
 
     def allow(self, node: Node, shape: Shape, bytes_each: int) -> None:
-        """For a result, which takes no bytes if it is a view of another array."""
+        """Counts a result against the limit on memory. A view of another array takes no bytes."""
         if fault := excess(shape):
             node.refuse_size(f"its result {fault}")
         self._bytes += math.prod(shape) * bytes_each
@@ -46,7 +46,9 @@ class Evaluator:
         from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
 
         feeds = {
-            value.name: value.array if isinstance(value, Known) else np.zeros((), value.dtype)
+            value.name: value.array
+            if isinstance(value, StaticTensor)
+            else np.zeros((), value.dtype)
             for value in node.inputs
             if value is not None
         }
@@ -76,8 +78,8 @@ class Evaluator:
 
 
 def _steps(node: Node, result_values: int) -> int:
-    """Beyond those for reading and writing, which the limit on bytes bounds."""
-    kind, arrays = node.proto.op_type, [value.array for value in node.knowns]
+    """Estimates the time to evaluate a node, beyond that of reading and writing its tensors."""
+    kind, arrays = node.proto.op_type, [value.array for value in node.statics]
     if kind in ("Gemm", "MatMul"):
         inner = arrays[0].shape[0 if node.attribute("transA") else -1] if arrays[0].ndim else 1
         in_blas = arrays[0].dtype in (np.float32, np.float64)

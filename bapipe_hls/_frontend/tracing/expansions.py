@@ -8,14 +8,14 @@ import onnx
 from onnx.helper import make_node
 
 from bapipe_hls._frontend.arrays import Array, compact
-from bapipe_hls._frontend.node import Known, Node
+from bapipe_hls._frontend.node import Node, StaticTensor
 from bapipe_hls._frontend.source.structure import name_of
 
 Named = tuple[str, onnx.NodeProto]
 
 
-class Maker(NamedTuple):
-    """Each returns the name of a new tensor."""
+class TensorFactory(NamedTuple):
+    """Makes the tensors that an expansion needs. Each function returns a new tensor's name."""
 
     constant: Callable[[Array], str]
     result: Callable[[], str]
@@ -24,7 +24,7 @@ class Maker(NamedTuple):
 def chosen_branch(node: Node) -> Iterator[Named]:
     """PyTorch writes an If on a size, which is known here, around a squeeze."""
     condition = node.input(0)
-    if not isinstance(condition, Known) or condition.depends_on_batch:
+    if not isinstance(condition, StaticTensor) or condition.depends_on_batch:
         node.refuse("its condition depends on the model's input, or on the batch size")
     node.check_steady(condition)
     branch = node.attribute("then_branch" if compact(condition.array).any() else "else_branch")
@@ -38,7 +38,7 @@ def chosen_branch(node: Node) -> Iterator[Named]:
         yield node.name, make_node("Identity", [inner.name], [outer])
 
 
-def item_of_split(node: Node, split: Node, make: Maker) -> Iterator[Named]:
+def item_of_split(node: Node, split: Node, make: TensorFactory) -> Iterator[Named]:
     """The dynamo exporter writes `split` and `chunk` as SplitToSequence and SequenceAt."""
     x, lengths = split.input(0), split.setting(1)
     axis = split.axis(split.attribute("axis", 0), len(x.shape))
@@ -59,7 +59,7 @@ def item_of_split(node: Node, split: Node, make: Maker) -> Iterator[Named]:
         yield node.name, make_node("Slice", inputs, node.proto.output)
 
 
-def _scaler(node: Node, make: Maker) -> Iterator[Named]:
+def _scaler(node: Node, make: TensorFactory) -> Iterator[Named]:
     """scikit-learn's StandardScaler, which is fitted and not trained."""
     try:
         offset, scale = (
@@ -72,8 +72,8 @@ def _scaler(node: Node, make: Maker) -> Iterator[Named]:
     yield node.name, make_node("Mul", [centred, make.constant(scale)], node.proto.output)
 
 
-def _columns(node: Node, make: Maker) -> Iterator[Named]:
-    """Those that a ColumnTransformer or a feature selector picks."""
+def _columns(node: Node, make: TensorFactory) -> Iterator[Named]:
+    """Picks the columns of a ColumnTransformer or a feature selector."""
     positions = make.constant(np.array(node.setting(1) or [], np.int64))
     yield (
         node.name,
@@ -81,7 +81,7 @@ def _columns(node: Node, make: Maker) -> Iterator[Named]:
     )
 
 
-def _linear_model(node: Node, make: Maker) -> Iterator[Named]:
+def _linear_model(node: Node, make: TensorFactory) -> Iterator[Named]:
     node.refuse(
         "it keeps its weights in attributes. Convert again with "
         'black_op={"LinearClassifier", "LinearRegressor", "Normalizer"}'
@@ -89,7 +89,7 @@ def _linear_model(node: Node, make: Maker) -> Iterator[Named]:
 
 
 ML_DOMAIN = "ai.onnx.ml"
-ML_OPERATORS: dict[str, Callable[[Node, Maker], Iterator[Named]]] = {
+ML_OPERATORS: dict[str, Callable[[Node, TensorFactory], Iterator[Named]]] = {
     "ArrayFeatureExtractor": _columns,
     "LinearClassifier": _linear_model,
     "LinearRegressor": _linear_model,

@@ -1,10 +1,10 @@
 """Evaluates the nodes that do not depend on the model's input, keeping track of stored weights.
 
 A node that computes on a tensor that may learn is evaluated too, since its result may only be a
-setting. But it keeps its recipe, and becomes a layer if one reads that result.
+setting. But it is kept as the result's producer, and becomes a layer if one reads that result.
 
 Integers and truth values pass no gradient, so they are folded. Only the whole trace shows whether
-one came from a tensor that is trained after all. A second trace then keeps its recipe too.
+one came from a tensor that is trained after all. A second trace then keeps its producer too.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 
 from bapipe_hls._frontend.arrays import Array, tensor_array
 from bapipe_hls._frontend.limits import excess
-from bapipe_hls._frontend.node import UNTRAINABLE, Known, Node, Reading
+from bapipe_hls._frontend.node import UNTRAINABLE, Node, Reading, StaticTensor
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._frontend.tracing.evaluation import Evaluator
 from bapipe_hls._frontend.tracing.parameters import Parameters
@@ -28,10 +28,10 @@ VALUE_IGNORED = {"Shape": 0, "Size": 0, "CastLike": 1}
 _MOST_STEPS = 512
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self, parameters: Parameters, evaluator: Evaluator) -> None:
         self._parameters, self._evaluator = parameters, evaluator
-        self._fixed: list[Known] = []  # what constants were computed from
+        self._fixed: list[StaticTensor] = []  # what constants were computed from
 
     def fixed_tensors(self) -> set[str]:
         """The tensors whose present values have gone into constants."""
@@ -41,22 +41,23 @@ class Folder:
             if (value := waiting.pop()) not in seen:
                 seen.add(value)
                 names.update(value.weight.names if value.weight else ())
-                waiting += value.recipe.knowns if value.recipe else ()
+                waiting += value.producer.statics if value.producer else ()
         return names
 
-    def fold(self, node: Node) -> Sequence[Known]:
+    def fold(self, node: Node) -> Sequence[StaticTensor]:
+        """The results of a node whose inputs are all static."""
         kind, name, parameters = node.proto.op_type, node.proto.output[0], self._parameters
         if kind in ("Shape", "Size"):
             return [self._shape(node)]
         if kind in ("Constant", "ConstantOfShape"):
-            sized_by_batch = any(value.depends_on_batch for value in node.knowns)
+            sized_by_batch = any(value.depends_on_batch for value in node.statics)
             may_be_weight = parameters.exporter.keeps_weights_in_nodes and not sized_by_batch
             keep = parameters.stored if may_be_weight else parameters.constant
             return [keep(name, self._literal(node))]
         if parameters.exporter.detaches(node.proto):
-            return [self._result(node, name, node.knowns[0].array, node.knowns, None)]
+            return [self._result(node, name, node.statics[0].array, node.statics, None)]
         if kind == "Identity" and parameters.exporter.merges_by_identity:
-            (source,) = node.knowns
+            (source,) = node.statics
             if parameters.is_stored(source.name):
                 return [parameters.stored(name, source.array)]
         if kind in OPERATORS and OPERATORS[kind].keeps_weights:
@@ -65,7 +66,7 @@ class Folder:
                 return self._moved(node, reading)
         return self._computed(node)
 
-    def _shape(self, node: Node) -> Known:
+    def _shape(self, node: Node) -> StaticTensor:
         x = node.input(0)
         sizes = np.array(x.shape, np.int64)
         holds_batch = np.arange(-len(sizes), 0) == (x.batch.axis if x.batch else 0)
@@ -92,27 +93,27 @@ class Folder:
             node.refuse_size(f"its result {fault}")
         return np.broadcast_to(array.reshape(()), shape)
 
-    def _moved(self, node: Node, reading: Reading) -> list[Known]:
+    def _moved(self, node: Node, reading: Reading) -> list[StaticTensor]:
         operation, results = reading.operation, []
         sources = [node.inputs[c.source] for c in reading.claims if c and isinstance(c.source, int)]
-        knowns = [source for source in sources if isinstance(source, Known)]
+        statics = [source for source in sources if isinstance(source, StaticTensor)]
         for index, (name, result) in enumerate(
             zip(node.proto.output, reading.results, strict=True)
         ):
             copies = isinstance(operation, ops.Concat | ops.Reshape) and not (
-                isinstance(operation, ops.Reshape) and knowns[0].array.flags.c_contiguous
+                isinstance(operation, ops.Reshape) and statics[0].array.flags.c_contiguous
             )
             if isinstance(operation, ops.Expand) and (fault := excess(result.shape, made=True)):
                 node.refuse_size(f"its result {fault}")
-            self._evaluator.allow(node, result.shape, knowns[0].array.itemsize * copies)
-            array = _move_arrays(operation, index, result.shape, [x.array for x in knowns])
+            self._evaluator.allow(node, result.shape, statics[0].array.itemsize * copies)
+            array = _move_arrays(operation, index, result.shape, [x.array for x in statics])
             known = self._result(
-                node, name, array, knowns, _move_weights(operation, index, result.shape, knowns)
+                node, name, array, statics, _move_weights(operation, index, result.shape, statics)
             )
-            if any(x.depends_on_batch for x in knowns):
+            if any(x.depends_on_batch for x in statics):
                 masks = [
                     np.broadcast_to(False if x.holds_batch is None else x.holds_batch, x.shape)
-                    for x in knowns
+                    for x in statics
                 ]
                 known = replace(
                     known, holds_batch=_move_arrays(operation, index, result.shape, masks)
@@ -120,12 +121,12 @@ class Folder:
             results.append(known)
         return results
 
-    def _computed(self, node: Node) -> list[Known]:
+    def _computed(self, node: Node) -> list[StaticTensor]:
         kind = node.proto.op_type
-        sources = node.knowns[:1] if kind == "CastLike" else node.knowns
+        sources = node.statics[:1] if kind == "CastLike" else node.statics
         if kind == "Dropout":  # its mask is drawn in the kernels
             (name, *_), x = node.proto.output, sources[0]
-            return [Known(name, x.array, None, True, node, changes=x.changes)]
+            return [StaticTensor(name, x.array, None, True, node, changes=x.changes)]
         if kind not in OPERATORS and any(x.changes for x in sources):
             node.refuse(UNTRAINABLE)
         arrays = self._evaluator.evaluate(node)
@@ -147,14 +148,19 @@ class Folder:
         return results
 
     def _result(
-        self, node: Node, name: str, array: Array, sources: Sequence[Known], weight: Weight | None
-    ) -> Known:
+        self,
+        node: Node,
+        name: str,
+        array: Array,
+        sources: Sequence[StaticTensor],
+        weight: Weight | None,
+    ) -> StaticTensor:
         changes = any(x.changes for x in sources)
         learnable = changes or (array.dtype.kind not in "biu" and any(x.learnable for x in sources))
         if weight and any(map(self._parameters.is_stored, weight.names)):
-            return Known(name, array, weight, learnable, changes=changes)
+            return StaticTensor(name, array, weight, learnable, changes=changes)
         if learnable:
-            return Known(name, array, None, learnable, recipe=node, changes=changes)
+            return StaticTensor(name, array, None, learnable, producer=node, changes=changes)
         self._fixed += sources
         return self._parameters.constant(name, array)
 
@@ -179,12 +185,12 @@ def _move_arrays(
 
 
 def _move_weights(
-    operation: ops.Operation, index: int, shape: Shape, knowns: Sequence[Known]
+    operation: ops.Operation, index: int, shape: Shape, statics: Sequence[StaticTensor]
 ) -> Weight | None:
-    """None where the result is not simply those weights, rearranged."""
-    weights = [x.weight for x in knowns if x.weight]
+    """The result as a rearrangement of stored tensors, or None if it is more than that."""
+    weights = [x.weight for x in statics if x.weight]
     steps = sum(len(part.steps) + 1 for weight in weights for part in weight.parts)
-    if len(weights) < len(knowns) or steps > _MOST_STEPS or 0 in shape:
+    if len(weights) < len(statics) or steps > _MOST_STEPS or 0 in shape:
         return None
     weight = weights[0]
     match operation:

@@ -64,7 +64,7 @@ class Inputs:
         )
 
     def _sizes(self, info: onnx.ValueInfoProto) -> Shape:
-        """Less the batch."""
+        """The input's shape without its axis of samples."""
         declared, axis = _declared(info), self.axes[info.name]
         if not declared and info.type.tensor_type.HasField("shape"):
             raise InputError(f"Its input {info.name!r} is one number. It needs an axis of samples.")
@@ -89,7 +89,7 @@ class Inputs:
 
 
 def _declared(info: onnx.ValueInfoProto) -> list[int]:
-    """With 0 for a dimension that is left open."""
+    """The shape in the file, with 0 for a dimension that is left open."""
     return [max(dimension.dim_value, 0) for dimension in info.type.tensor_type.shape.dim]
 
 

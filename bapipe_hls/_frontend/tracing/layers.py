@@ -1,4 +1,4 @@
-"""Turns readings into layers: claims become operands, and shapes lose the batch."""
+"""Makes the graph's layers from what the readers return, with shapes for one sample."""
 
 import math
 from collections.abc import Container
@@ -13,10 +13,10 @@ from bapipe_hls._frontend.node import (
     Activation,
     BatchAxis,
     Claim,
-    Known,
     Node,
     Reading,
     Result,
+    StaticTensor,
 )
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._frontend.roles import Kind, Use
@@ -33,6 +33,8 @@ _Operands = tuple[Operand | None, ...]
 
 
 class Layers:
+    """The layers so far, in running order."""
+
     def __init__(
         self, parameters: Parameters, tensors: Container[str], read: Container[str]
     ) -> None:
@@ -46,7 +48,10 @@ class Layers:
         self._masked: set[str] = set()  # the activations that may hold minus infinity
 
     def add(self, node: Node, inherited: Use | None = None) -> list[Activation]:
-        """A node in a recipe has `inherited` the use that its result is put to."""
+        """Calls the node's reader, appends its layer and returns its outputs.
+
+        A node that computes on weights alone has `inherited` the use that its result is put to.
+        """
         if any(0 in x.shape for x in node.inputs[:1] if x) and node.proto.op_type != "Concat":
             node.refuse("its input is empty")
         reading = OPERATORS[node.proto.op_type].read(node)
@@ -84,7 +89,7 @@ class Layers:
     def _as_exported(
         self, node: Node, operation: ops.Operation, operands: _Operands
     ) -> tuple[ops.Operation, _Operands]:
-        """With what the exporter's notes add to the node."""
+        """Adds what only the exporter's metadata says, such as an embedding's padding row."""
         exporter = self._parameters.exporter
         if isinstance(operation, ops.Gather):
             row = exporter.padding_row(node.proto)
@@ -108,7 +113,8 @@ class Layers:
     def _following_masks(self, node: Node, operation: ops.Operation) -> ops.Operation:
         """Tells a Softmax whether minus infinity can reach it."""
         if not isinstance(operation, (*_PASS_INFINITY, ops.Softmax)) or not any(
-            x.name in self._masked or (isinstance(x, Known) and np.isneginf(compact(x.array)).any())
+            x.name in self._masked
+            or (isinstance(x, StaticTensor) and np.isneginf(compact(x.array)).any())
             for x in node.inputs
             if x
         ):
@@ -135,6 +141,7 @@ class Layers:
         return result
 
     def _limit(self, node: Node, position: int, limit: int) -> None:
+        """Notes that a model input holds positions below `limit`, so that data can be checked."""
         value = node.input(position)
         if isinstance(value, Activation) and value.input_name is not None:
             self.limits[value.input_name] = min(limit, self.limits.get(value.input_name, limit))
@@ -169,12 +176,15 @@ class Layers:
             )
         return weight
 
-    def _one_sample(self, node: Node, value: Known, weight: Weight, batch: BatchAxis) -> Weight:
+    def _one_sample(
+        self, node: Node, value: StaticTensor, weight: Weight, batch: BatchAxis
+    ) -> Weight:
+        """The first sample's part of a weight that the file repeats for every sample."""
         split, axis = _split(node, value, batch)
         first = weight.reshaped(split).sliced(axis, range(1))
         return first.reshaped(node.sample_shape(Result(value.shape, batch)))
 
-    def _first_sample(self, node: Node, value: Known, batch: BatchAxis) -> str:
+    def _first_sample(self, node: Node, value: StaticTensor, batch: BatchAxis) -> str:
         """As `_one_sample`, for a tensor that the kernels compute."""
         split, axis = _split(node, value, batch)
         kept = tuple(map(range, resized(split, axis, 1)))
@@ -190,30 +200,32 @@ class Layers:
             )
         return name
 
-    def _follow(self, value: Known, use: Use) -> None:
-        """Adds the layers that compute a tensor from weights, those that it needs first."""
-        waiting = [value.recipe] if value.recipe else []
+    def _follow(self, value: StaticTensor, use: Use) -> None:
+        """Adds the layers that compute a tensor from weights, in running order."""
+        waiting = [value.producer] if value.producer else []
         while waiting:
             node = waiting[-1]
             if node in self._followed:
                 waiting.pop()
             elif node.proto.op_type not in OPERATORS:
                 node.refuse(UNTRAINABLE)
-            elif earlier := [x for x in _recipes(node) if x not in self._followed]:
+            elif earlier := [x for x in _producers(node) if x not in self._followed]:
                 waiting += earlier
             else:
                 self._followed.add(node)
                 self.add(node, use)
 
 
-def _recipes(node: Node) -> list[Node]:
-    """Of the inputs that the node takes as operands, and not as settings."""
+def _producers(node: Node) -> list[Node]:
+    """The nodes that compute this node's operands from weights. Its settings need none."""
     claims = OPERATORS[node.proto.op_type].read(node).claims
     values = [node.input(c.source) for c in claims if c and isinstance(c.source, int)]
-    return [value.recipe for value in values if isinstance(value, Known) and value.recipe]
+    return [
+        value.producer for value in values if isinstance(value, StaticTensor) and value.producer
+    ]
 
 
-def _split(node: Node, value: Known, batch: BatchAxis) -> tuple[Shape, int]:
+def _split(node: Node, value: StaticTensor, batch: BatchAxis) -> tuple[Shape, int]:
     """A shape with an axis for the samples alone, along which the value must not change."""
     inside = batch.inner * math.prod(value.shape[batch.axis :][1:])
     split = (value.array.size // (inside * node.samples), node.samples, inside)
@@ -230,7 +242,7 @@ def _activation(node: Node, reading: Reading, name: str, result: Result) -> Acti
         c
         and c.use.kind is Kind.WEIGHT
         and isinstance(c.source, int)
-        and isinstance(node.input(c.source), Known)
+        and isinstance(node.input(c.source), StaticTensor)
         for c in reading.claims
     )
     unchanged = isinstance(
@@ -242,6 +254,6 @@ def _activation(node: Node, reading: Reading, name: str, result: Result) -> Acti
         np.dtype(node.input(0).dtype if result.dtype is None else result.dtype),
         result.batch,
         node.proto.op_type,
-        not has_weights and all(x.raw for x in sources),
+        not has_weights and all(x.before_weights for x in sources),
         sources[0].input_name if unchanged and sources else None,
     )

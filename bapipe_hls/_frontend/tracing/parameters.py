@@ -1,4 +1,4 @@
-"""Keeps the tensors that a file stores, and the layers' claims on them."""
+"""Collects the tensors that a file stores, and decides from their uses which are trained."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,23 +10,23 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.arrays import Array, compact
 from bapipe_hls._frontend.limits import MAX_FILLED_VALUES
-from bapipe_hls._frontend.node import Known, Node
-from bapipe_hls._frontend.roles import Kind, Use, Verdict
+from bapipe_hls._frontend.node import Node, StaticTensor
+from bapipe_hls._frontend.roles import Kind, RoleChoice, Use
 from bapipe_hls._frontend.source.exporter import KEEP_ALL, Exporter
 from bapipe_hls._graph.graph import LARGEST_INTEGER
 from bapipe_hls._graph.weights import Init, Parameter, Part, Role, Weight, overlap
 from bapipe_hls._text import listed
 
-_CONSTANT = Verdict(Role.CONSTANT, "a constant of the graph")
-_UNREAD = Verdict(Role.FROZEN, "a setting of a node, or the source of a constant")
+_CONSTANT = RoleChoice(Role.CONSTANT, "a constant of the graph")
+_UNREAD = RoleChoice(Role.FROZEN, "a setting of a node, or the source of a constant")
 _FRESH_TABLE = Init(bound=0.02 * 3**0.5)
 
 
 @dataclass
 class _Entry:
     array: Array
-    settled: Verdict | None  # whatever its use
-    verdict: Verdict | None = None
+    settled: RoleChoice | None  # whatever its use
+    verdict: RoleChoice | None = None
     init: Init = field(default_factory=Init)
     padding_row: int | None = None
     first_user: Node | None = None
@@ -41,7 +41,7 @@ class Parameters:
         unfreeze: Sequence[str],
         earlier: "Parameters | None" = None,
     ) -> None:
-        """The verdicts of an `earlier` trace stand, since what it folded passes no gradient."""
+        """An `earlier` trace's choices are kept, since what it folded passes no gradient."""
         self.exporter = exporter
         self._patterns = {"--freeze": freeze, "--unfreeze": unfreeze}
         self._entries: dict[str, _Entry] = {}
@@ -49,11 +49,11 @@ class Parameters:
         self._changing = earlier.changing() if earlier else set()
         self._filled_values = 0
 
-    def constant(self, name: str, array: Array) -> Known:
+    def constant(self, name: str, array: Array) -> StaticTensor:
         self._entries[name] = _Entry(array, _CONSTANT)
-        return Known(name, array, Weight.of(name, array.shape))
+        return StaticTensor(name, array, Weight.of(name, array.shape))
 
-    def stored(self, name: str, array: Array) -> Known:
+    def stored(self, name: str, array: Array) -> StaticTensor:
         if array.dtype.kind != "f" or array.size == 0:
             return self.constant(name, array)
         self._count(name, array)
@@ -61,11 +61,11 @@ class Parameters:
         self._entries[name] = _Entry(array, settled)
         changes = name in self._changing
         learnable = changes or settled is None or settled.role is Role.TRAINED
-        return Known(name, array, Weight.of(name, array.shape), learnable, changes=changes)
+        return StaticTensor(name, array, Weight.of(name, array.shape), learnable, changes=changes)
 
     def _count(self, name: str, array: Array, samples: int = 1) -> None:
-        """A tensor that repeats its values takes no memory here, and a mask little, but a device
-        holds each value as float32."""
+        """Holds masks and broadcast tensors to a limit. They take little memory here, but a device
+        holds each of their values as float32."""
         if array.size > compact(array).size or array.dtype.kind == "b":
             self._filled_values += array.size // samples
         if self._filled_values > MAX_FILLED_VALUES:
@@ -81,7 +81,7 @@ class Parameters:
         return self._final(self._entries[name]).role is Role.TRAINED
 
     def changing(self) -> set[str]:
-        """What is trained, and the statistics that run."""
+        """The tensors that training changes: trained ones, and BatchNorm's running statistics."""
         return {
             name
             for name, entry in self._entries.items()
@@ -105,16 +105,17 @@ class Parameters:
     def _is_named(self, name: str) -> bool:
         return any(self._matches(name, x) for patterns in self._patterns.values() for x in patterns)
 
-    def _settled(self, name: str, array: Array) -> Verdict | None:
+    def _settled(self, name: str, array: Array) -> RoleChoice | None:
         for option, role in (("--freeze", Role.FROZEN), ("--unfreeze", Role.TRAINED)):
             for pattern in self._patterns[option]:
                 if self._matches(name, pattern):
-                    return Verdict(role, f"{option} {pattern}")
+                    return RoleChoice(role, f"{option} {pattern}")
         if name in self.exporter.folded_from and array.ndim == 0:
             return self.exporter.marks.get(name)
         return self.exporter.marks.get(name) or roles.by_values(array)
 
     def claim(self, weight: Weight, use: Use, node: Node) -> None:
+        """Notes that `node` uses the weight, which may decide that its tensors are trained."""
         for part in weight.parts:
             entry = self._entries[part.name]
             verdict = self._verdict(part.name, entry, use, node.proto.op_type)
@@ -131,7 +132,7 @@ class Parameters:
             if (row := self.exporter.padding_row(node.proto)) is not None and not part.steps:
                 entry.padding_row = row % len(entry.array)
 
-    def _check_shared(self, name: str, entry: _Entry, verdict: Verdict, node: Node) -> None:
+    def _check_shared(self, name: str, entry: _Entry, verdict: RoleChoice, node: Node) -> None:
         """Only the calls of one BatchNorm may share running statistics."""
         first = entry.first_user
         assert first
@@ -150,12 +151,12 @@ class Parameters:
             )
 
     def _stored_operands(self, node: Node) -> list[Weight | None]:
-        weights = [x.weight if isinstance(x, Known) else None for x in node.inputs]
+        weights = [x.weight if isinstance(x, StaticTensor) else None for x in node.inputs]
         return [x if x and any(map(self.is_stored, x.names)) else None for x in weights]
 
-    def _verdict(self, name: str, entry: _Entry, use: Use, op_type: str) -> Verdict:
+    def _verdict(self, name: str, entry: _Entry, use: Use, op_type: str) -> RoleChoice:
         if use.kind is Kind.STATISTIC and entry.settled is not _CONSTANT:
-            return Verdict(
+            return RoleChoice(
                 Role.STATISTIC, "running statistics: BatchNorm updates them, and no gradient does"
             )
         if name in self._earlier and entry.settled is not _CONSTANT:
@@ -164,7 +165,7 @@ class Parameters:
         from_parameter = name in self.exporter.folded_from
         return entry.settled or roles.by_use(name, entry.array, use, op_type, from_parameter)
 
-    def _check(self, name: str, array: Array, verdict: Verdict, use: Use, node: Node) -> None:
+    def _check(self, name: str, array: Array, verdict: RoleChoice, use: Use, node: Node) -> None:
         if not self.is_stored(name):
             self._count(name, array, node.samples)
         is_weight = verdict.role is Role.TRAINED or use.kind in (Kind.WEIGHT, Kind.STATISTIC)
@@ -194,7 +195,7 @@ class Parameters:
             if entry.verdict or entry.settled is not _CONSTANT
         }
 
-    def _final(self, entry: _Entry) -> Verdict:
+    def _final(self, entry: _Entry) -> RoleChoice:
         is_frozen = entry.settled and entry.settled.role is Role.FROZEN
         return entry.verdict or (entry.settled if is_frozen and entry.settled else _UNREAD)
 
@@ -217,7 +218,7 @@ class Parameters:
                         "--batchnorm frozen holds still."
                     )
 
-    def lost_origins(self) -> Iterator[tuple[Node, str]]:
+    def lost_formulas(self) -> Iterator[tuple[Node, str]]:
         """Where the exporter stored what it computed from a parameter, and training that would
         surely be training another model. The user's options overrule this."""
         folded_from, changing = self.exporter.folded_from, self.changing()

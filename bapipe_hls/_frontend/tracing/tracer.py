@@ -16,12 +16,12 @@ from bapipe_hls._frontend.tracing.evaluation import Evaluator
 from bapipe_hls._frontend.tracing.expansions import (
     ML_DOMAIN,
     ML_OPERATORS,
-    Maker,
     Named,
+    TensorFactory,
     chosen_branch,
     item_of_split,
 )
-from bapipe_hls._frontend.tracing.folding import VALUE_IGNORED, Folder
+from bapipe_hls._frontend.tracing.folding import VALUE_IGNORED, ConstantFolder
 from bapipe_hls._frontend.tracing.layers import Layers
 from bapipe_hls._frontend.tracing.parameters import Parameters
 
@@ -30,6 +30,8 @@ _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan", "Sequence
 
 
 class Problem(NamedTuple):
+    """A node that cannot be trained."""
+
     name: str
     op_type: str
     reason: str | None  # None if the operator itself is not supported
@@ -42,7 +44,10 @@ class Problem(NamedTuple):
 
 
 class Trace:
-    """It goes on past a node that it cannot read, so that all such nodes are found at once."""
+    """One walk over a model's nodes, which leaves its `layers`, `parameters` and `problems`.
+
+    It goes on past a node that it cannot read, so that the user hears of all such nodes at once.
+    """
 
     def __init__(
         self, source: Source, inputs: Sequence[Activation], samples: int, parameters: Parameters
@@ -55,7 +60,7 @@ class Trace:
             name: parameters.stored(name, array) for name, array in source.stored.items()
         }
         evaluator = Evaluator(sum(array.nbytes for array in source.stored.values()))
-        self._source, self._folder = source, Folder(parameters, evaluator)
+        self._source, self._folder = source, ConstantFolder(parameters, evaluator)
         self._lost: dict[str, bool] = {}  # results past a problem, and whether each is active
         self._splits: dict[str, Node] = {}
         self._names = Names(source.tensor_names)
@@ -69,17 +74,17 @@ class Trace:
 
     @property
     def is_stale(self) -> bool:
-        """Whether it made a constant of a tensor that turned out to change."""
+        """Whether it folded a tensor into a constant, and later found that tensor to be trained."""
         return not self._folder.fixed_tensors().isdisjoint(self.parameters.changing())
 
     def check_roles(self) -> None:
-        """For the trace that is kept, once it is whole."""
+        """Checks `--freeze` and `--unfreeze` against the finished trace."""
         self.parameters.check_patterns()
-        for node, reason in self.parameters.lost_origins():
+        for node, reason in self.parameters.lost_formulas():
             self.problems.append(Problem(node.name, node.proto.op_type, reason))
 
     def _visit(self, name: str, proto: onnx.NodeProto) -> list[Named]:
-        """Returns the nodes that take its place, if any do."""
+        """Reads one node. If it stands for other nodes, they are returned to be read next."""
         kind, ignored = proto.op_type, VALUE_IGNORED.get(proto.op_type)
         split = self._splits.get(proto.input[0]) if kind == "SequenceAt" and proto.input else None
         sources = ["" if split and not i else name for i, name in enumerate(proto.input)]
@@ -138,13 +143,13 @@ class Trace:
             # Only SequenceAt can read it; to any other node it is a result past a problem.
             self._splits[node.proto.output[0]], self._lost[node.proto.output[0]] = node, True
             return []
-        make = Maker(constant, result)
+        make = TensorFactory(constant, result)
         if split:
             return list(item_of_split(node, split, make))
         return list(ML_OPERATORS[node.proto.op_type](node, make))
 
     def _check(self, node: Node) -> None:
-        """Readers may then trust the number of inputs and the type of each attribute."""
+        """Runs ONNX's checker, so that readers may trust the inputs and the attributes' types."""
         try:
             onnx.checker.check_node(node.proto, self._context)
         except onnx.checker.ValidationError as error:
