@@ -1,6 +1,7 @@
 import gc
 import os
 import runpy
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,20 @@ def pytest_collection_finish():
     """Searching torch's objects for cycles again and again took a sixth of the time."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says which tests were skipped and why, so that a green run cannot hide them."""
+    files_by_reason = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", ()):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        files_by_reason[reason][report.nodeid.partition("::")[0]] += 1
+    if files_by_reason:
+        terminalreporter.section("skipped tests", yellow=True)
+    for reason, files in sorted(files_by_reason.items()):
+        terminalreporter.line(f"{files.total()} skipped: {reason}")
+        for file, count in sorted(files.items()):
+            terminalreporter.line(f"    {count} in {file}")
 
 
 @pytest.fixture
