@@ -66,7 +66,7 @@ class Walk:
         self._results: dict[Kind, Array] = {}
 
     def _feed(self, action: Action) -> None:
-        kind, micro_batch, _ = action
+        kind, micro_batch = action.kind, action.micro_batch
         if kind in COMPUTE:
             self._submit(kind, micro_batch, self._received.pop(kind, None))
         elif kind in RECEIVES and (link := self._link(RECEIVES[kind], 0)):

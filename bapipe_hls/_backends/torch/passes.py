@@ -111,7 +111,7 @@ class Walk:
         kinds, last = {action.kind for action in actions}, micro_batches_of(actions)[-1:]
         self._splits, self._recomputes = Kind.WEIGHTS in kinds, Kind.RECOMPUTE in kinds
         for action, posts in calls_of(actions):
-            kind, micro_batch, _ = action
+            kind, micro_batch = action.kind, action.micro_batch
             if posts:
                 self._links.post(kind, self._contents(kind), self._count(micro_batch))
                 continue

@@ -14,7 +14,7 @@ from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._ir.rules.norms import check_statistics
-from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.store import literal
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._recipe.recipe import Recipe
@@ -103,7 +103,7 @@ class NetSpec:
 
 
 def net_spec(graph: Graph, recipe: Recipe, autocast: bool) -> NetSpec:
-    store, tracks = Store(graph, lanes=1), trains_batchnorm(graph, recipe)
+    tracks = trains_batchnorm(graph, recipe)
     if tracks:
         graph.check_tracking()
     weights = [x for layer in graph.layers for x in layer.inputs if isinstance(x, Weight)]
@@ -114,7 +114,7 @@ def net_spec(graph: Graph, recipe: Recipe, autocast: bool) -> NetSpec:
         graph.output_name,
         graph.output,
         roles,
-        {x: value for x in weights if (value := store.literal(x)) is not None},
+        {x: value for x in weights if (value := literal(graph, x)) is not None},
         graph.momenta if tracks else {},
         graph.trackings if tracks else {},
         tracks,

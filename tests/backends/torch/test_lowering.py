@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from engine.test_random_graphs import random_case
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +15,7 @@ from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._ir.rules import elementwise
+from fpga.test_random_graphs import random_case
 from frontend import test_conformance as conformance
 from frontend import test_operators as operators
 from support import models, sequences
