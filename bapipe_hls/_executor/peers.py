@@ -1,4 +1,4 @@
-"""The other processes of a run under torchrun."""
+"""The processes of a run under torchrun: which one this is, and how it reaches the others."""
 
 import os
 from typing import NamedTuple, Protocol
@@ -8,13 +8,19 @@ from bapipe_hls._executor.executor import Link
 
 
 class Rank(NamedTuple):
+    """Which process of a run this is: torchrun's RANK, WORLD_SIZE and LOCAL_RANK."""
+
     number: int = 0
-    total: int = 1
-    on_host: int = 0  # its number among the processes of this machine
+    world_size: int = 1
+    local_number: int = 0  # among the processes of this machine
+
+    @property
+    def total(self) -> int:
+        return self.world_size
 
 
 def own_rank() -> Rank:
-    """From the variables that torchrun sets."""
+    """Reads the variables that torchrun sets. Without them, this is the only process."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return Rank()
     texts = [os.environ.get(name, "0") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
@@ -27,13 +33,15 @@ def own_rank() -> Rank:
 
 
 class Peers(Protocol):
+    """The other processes of a run on boards in several hosts."""
+
     @property
     def rank(self) -> Rank: ...
 
     def link(self, rank: int, tag: int) -> Link:
-        """To or from that process. Both ends give the same tag, which no other link has."""
+        """A link to or from that process. Both ends give the same tag, which no other link has."""
 
     def exchange(self, content: bytes) -> list[bytes]:
-        """Every process's content, by rank."""
+        """Sends `content` to every process, and returns what each one sent, in order of rank."""
 
     def close(self) -> None: ...

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.backend import TorchBackend
-from bapipe_hls._backends.torch.profiling.gauges import Memory
+from bapipe_hls._backends.torch.profiling.gauges import MemoryTracker
 from bapipe_hls._backends.torch.runner import Runner
 
-_following: list[tuple[Memory, ExitStack]] = []  # in each rank, between the two calls
+_following: list[tuple[MemoryTracker, ExitStack]] = []  # in each rank, between the two calls
 
 
 def _start(runner: Runner) -> None:
-    memory, stack = Memory(runner._stage.device), ExitStack()
-    stack.enter_context(memory.following())
+    memory, stack = MemoryTracker(runner._stage.device), ExitStack()
+    stack.enter_context(memory.tracking())
     _following.append((memory, stack))
 
 

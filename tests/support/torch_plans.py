@@ -9,7 +9,7 @@ import pytest
 from bapipe_hls._backends.torch.backend import TorchBackend
 from bapipe_hls._backends.torch.ranks.context import RankContext
 from bapipe_hls._backends.torch.ranks.local import LocalRanks
-from bapipe_hls._backends.torch.ranks.wire import decoded, encoded
+from bapipe_hls._backends.torch.ranks.torchrun import decode_result, encode_result
 from bapipe_hls._cli.main import main
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.backend import Options
@@ -32,11 +32,11 @@ class KeptRanks(LocalRanks):
     def run(self, task_for, names, what):
         """The product's results go through the form that they would have under torchrun."""
         results = super().run(task_for, names, what)
-        return decoded(encoded(results)) if what else results
+        return decode_result(encode_result(results)) if what else results
 
-    def close(self, freeing=None):
-        if freeing and self._stop.alive:
-            self.run(lambda _: freeing, ["a rank"] * self.total, "")
+    def close(self, cleanup=None):
+        if cleanup and self.is_running:
+            self.run(lambda _: cleanup, ["a rank"] * self.world_size, "")
         else:
             super().close()
 
@@ -46,15 +46,15 @@ class OwnRank:
 
     writes_files = True
 
-    def __init__(self, total):
-        assert total == 1
-        self.total, self._context = total, RankContext(Rank())
+    def __init__(self, world_size):
+        assert world_size == 1
+        self.world_size, self._context = world_size, RankContext(Rank())
 
     def run(self, task_for, names, what):
         return [task_for(0)(self._context)]
 
-    def close(self, freeing):
-        freeing(self._context)
+    def close(self, cleanup):
+        cleanup(self._context)
 
 
 def torch_plan(

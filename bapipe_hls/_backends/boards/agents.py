@@ -1,4 +1,4 @@
-"""An agent's process, on a board through SSH or on this machine, and the frames to and from it."""
+"""Runs stages on PYNQ boards. Each board runs an agent, which exchanges frames with us over SSH."""
 
 import math
 import os
@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,15 +40,18 @@ _BOARD_PYTHON = """sudo -n bash -lc 'exec python3 "$@"' python3"""
 _SSH_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ClearAllForwardings=yes")
 _BY_SIGNAL = 128  # a shell's status for a command that a signal ended is this plus its number
 _SSH_FAILED = 255
-_LONGEST_GREETING = 2**16  # that a login script may print
-_LAST_WORDS = 1000
+_LONGEST_GREETING = 2**16  # bytes that a login script may print before the agent's first frame
+_STDERR_BYTES = 1000  # of the agent's standard error, to show when it has ended
 _EXIT_SECONDS = 2.0
+_LOGIN_SECONDS = 20.0
+_GRACE_SECONDS = 5.0  # so that the agent's own time-out, which says more, comes first
 
 
 class Connection:
-    """`command` starts a Python, which is then sent the agent; or it ends in `agent.py`.
+    """One agent's process, on a board or on this machine.
 
-    No wait for the agent is longer than `seconds` of silence.
+    `command` either starts a Python, which is then sent the agent's source, or ends in `agent.py`.
+    Any wait for the agent fails after `seconds` of silence.
     """
 
     def __init__(self, address: str | None, command: str | None, seconds: float) -> None:
@@ -96,7 +100,7 @@ class Connection:
         )
 
     def _write(self, content: bytes) -> None:
-        """If the agent has gone, the next frame from it tells why."""
+        """A broken pipe is ignored here, since the next read finds out why the agent has gone."""
         rest = memoryview(content)
         with suppress(BrokenPipeError):
             while rest:
@@ -108,7 +112,7 @@ class Connection:
         while len(content) < count:
             self.await_frame()
             if not (part := self._output.read(min(count - len(content), 2**20))):
-                raise self._ending()
+                raise self._exit_error()
             content += part
         return bytes(content)
 
@@ -116,6 +120,7 @@ class Connection:
         self._await(self._output.fileno(), select.POLLIN)
 
     def greet(self) -> None:
+        """Sends the agent's source, and skips whatever is printed before its first frame."""
         self._write(self._source)
         seen = b""
         while not seen.endswith(FRAME_MAGIC) and len(seen) < _LONGEST_GREETING:
@@ -148,11 +153,13 @@ class Connection:
             "nothing else, and that any agent.py there is from this version of bapipe-hls."
         )
 
-    def _ending(self) -> DeviceError:
+    def _exit_error(self) -> DeviceError:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
         size = os.fstat(self._errors.fileno()).st_size
-        printed = os.pread(self._errors.fileno(), _LAST_WORDS, max(0, size - _LAST_WORDS)).strip()
+        printed = os.pread(
+            self._errors.fileno(), _STDERR_BYTES, max(0, size - _STDERR_BYTES)
+        ).strip()
         said = f" It printed:\n{printed.decode(errors='replace')}" if printed else ""
         if self._address and self._process.returncode == _SSH_FAILED:
             return DeviceError(
@@ -187,11 +194,9 @@ class Connection:
         self._errors.close()
 
 
-_LOGIN_SECONDS = 20.0
-_GRACE_SECONDS = 5.0  # so that the agent's own time-out, which says more, comes first
-
-
 class RemoteStage:
+    """A stage behind an agent, as a `QueuedDevice`."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -214,33 +219,43 @@ class RemoteStage:
         self._connection.abandoned = True
 
 
-def _ways(manifest: Manifest, cluster: Cluster) -> list[tuple[str | None, str | None]]:
-    """Each stage's address and command."""
+class _Login(NamedTuple):
+    """How to start a board's agent, as the cluster file says."""
+
+    address: str | None
+    command: str | None
+
+
+def _logins(manifest: Manifest, cluster: Cluster) -> list[_Login]:
     commands = cluster.commands or (None,) * len(cluster.devices)
-    ways = [(cluster.addresses[stage.board], commands[stage.board]) for stage in manifest.stages]
-    for stage, way in zip(manifest.stages, ways, strict=True):
-        if ways.count(way) > 1:
+    logins = [_Login(cluster.addresses[x.board], commands[x.board]) for x in manifest.stages]
+    for stage, login in zip(manifest.stages, logins, strict=True):
+        if logins.count(login) > 1:
             raise InputError(
                 f"Board #{stage.board} and another have "
-                + (f"the address {way[0]!r}. " if way[0] else "no address. ")
+                + (f"the address {login.address!r}. " if login.address else "no address. ")
                 + "Write a cluster file that gives each board its own `address`, such as "
                 '"xilinx@192.168.2.99", and plan with it.'
             )
-    return ways
+    return logins
 
 
 def open_agents(
     manifest: Manifest, cluster: Cluster, build: Path | None, seconds: float, held: ExitStack
 ) -> list[RemoteStage]:
-    ways, overlays, connections = _ways(manifest, cluster), [], []
+    """Programs a board for each stage. `held` is given all that must be closed afterwards."""
+    logins, overlays, connections = _logins(manifest, cluster), [], []
     for stage in manifest.stages:
         with opening([stage]):  # no board is touched until every file is known to be right
             overlays.append(checked_overlay(build, stage))
-    for stage, way in zip(manifest.stages, ways, strict=True):
+    for stage, login in zip(manifest.stages, logins, strict=True):
         with opening([stage]):
-            connections.append(Connection(*way, max(seconds, _LOGIN_SECONDS)))
+            connections.append(
+                Connection(login.address, login.command, max(seconds, _LOGIN_SECONDS))
+            )
         held.callback(connections[-1].close)
-    for connection in connections:  # all before any is waited for, as many may be out of reach
+    # On closing, all are told to end before any is waited for, since many may be out of reach.
+    for connection in connections:
         held.callback(connection.hang_up)
     for index, (connection, overlay) in enumerate(zip(connections, overlays, strict=True)):
         with opening([manifest.stages[index]]):

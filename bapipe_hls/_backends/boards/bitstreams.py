@@ -1,4 +1,4 @@
-"""Where a project's bitstreams lie, and whether they were built from this plan."""
+"""Finds a project's bitstreams, and checks that they were built from this plan."""
 
 import json
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ _REBUILD = (
 
 
 class Overlay(NamedTuple):
+    """What pynq loads: a bitstream, and Vivado's description of its hardware (the .hwh file)."""
+
     bitstream: bytes
     handoff: bytes
 
@@ -34,6 +36,7 @@ def bitstream_path(build: Path | None, board: int, suffix: str) -> Path:
 
 
 def _checked_stamp(text: bytes, path: Path, stages: Sequence[StageManifest]) -> stamps.Stamp:
+    """A stamp records the digests of the kernels that a bitstream was built from."""
     try:
         stamp: stamps.Stamp = json.loads(text)
         kind, digests = (stamp["format"], stamp["version"]), dict(stamp["digests"])

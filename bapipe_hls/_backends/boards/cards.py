@@ -23,27 +23,29 @@ _ADDRESS = re.compile(r"\d{1,4}|([0-9a-f]{4}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", 
 
 
 def _owners(boards: list[int], rank: Rank) -> dict[int, int]:
-    """Each process takes an equal run of the boards, in order."""
-    if rank.total > len(boards):
+    """The rank that drives each board. The ranks share the boards equally, in order."""
+    if rank.world_size > len(boards):
         raise InputError(
-            f"torchrun started {rank.total} processes, but the plan uses {len(boards)} card(s). "
-            "Start one process on each host, or one for each card."
+            f"torchrun started {rank.world_size} processes, but the plan uses {len(boards)} "
+            "card(s). Start one process on each host, or one for each card."
         )
-    return {board: i * rank.total // len(boards) for i, board in enumerate(boards)}
+    return {board: i * rank.world_size // len(boards) for i, board in enumerate(boards)}
 
 
 def process_names(manifest: Manifest, rank: Rank) -> list[str]:
-    """The stages of each process, for the errors of the others."""
+    """For each rank, the stages that it runs, as other ranks' errors name them."""
     owners = _owners(list(stages_by_board(manifest)), rank)
     return [
         ", ".join(stage_name(stage) for stage in manifest.stages if owners[stage.board] == number)
-        for number in range(rank.total)
+        for number in range(rank.world_size)
     ]
 
 
 def _addresses(cluster: Cluster, owners: dict[int, int], rank: Rank) -> dict[int, str]:
-    """By default, a host's cards are taken in XRT's order."""
-    here = [b for b, owner in owners.items() if rank.number - rank.on_host <= owner <= rank.number]
+    """The addresses of this host's cards. By default they are taken in XRT's order."""
+    here = [
+        b for b, owner in owners.items() if rank.number - rank.local_number <= owner <= rank.number
+    ]
     addresses = {board: cluster.addresses[board] or str(i) for i, board in enumerate(here)}
     for board, address in addresses.items():
         if not _ADDRESS.fullmatch(address) or list(addresses.values()).count(address) > 1:
@@ -56,7 +58,7 @@ def _addresses(cluster: Cluster, owners: dict[int, int], rank: Rank) -> dict[int
 
 
 def _programmed(address: str, xclbin: Xclbin, seconds: float) -> Card:
-    """On another thread, as XRT's call has no time-out and does not heed Ctrl-C."""
+    """Programs a card on another thread, since XRT's call has no time-out and ignores Ctrl-C."""
     card = TaskThread("programming").submit(partial(Card, address, xclbin))
     if not any(wait([card], SLICE_SECONDS).done for _ in slices(seconds)):
         raise DeviceError(
@@ -74,6 +76,10 @@ def open_cards(
     rank: Rank,
     held: ExitStack,
 ) -> list[Place]:
+    """Programs this process's cards. Returns each stage's device, or the rank that has it.
+
+    `held` is given all that must be closed afterwards.
+    """
     boards = stages_by_board(manifest)
     owners = _owners(list(boards), rank)
     addresses, xclbins = _addresses(cluster, owners, rank), {}

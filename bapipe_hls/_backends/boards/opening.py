@@ -18,7 +18,7 @@ _BACKENDS = {"vitis": "xrt", "vivado": "pynq"}
 
 
 def time_limit(design: Design, manifest: Manifest) -> float:
-    """For one action. Over stream links it may wait for most of a step."""
+    """The seconds that one action may take. Over stream links it may wait for most of a step."""
     actions = [
         (action, stage.site.hertz)
         for stage, own in zip(design.stages, manifest.stages, strict=True)
@@ -31,7 +31,7 @@ def time_limit(design: Design, manifest: Manifest) -> float:
 
 
 def hardware_backend(design: Design, manifest: Manifest) -> str:
-    """The one that can run the plan's boards."""
+    """The name of the backend that can drive the plan's boards."""
     design.check_allocatable()
     names = {_BACKENDS[stage.site.board.flow] for stage in design.stages}
     shares = len({stage.board for stage in manifest.stages}) < len(manifest.stages)
@@ -51,7 +51,8 @@ def check_backend(design: Design, manifest: Manifest, name: str) -> None:
 
 @contextmanager
 def opening(stages: Sequence[StageManifest]) -> Iterator[None]:
-    """What goes wrong before a run has started is the user's to mend."""
+    """Turns a device's error into an InputError that names the stages, since what goes wrong
+    before a run has started is for the user to mend."""
     try:
         yield
     except DeviceError as error:

@@ -1,4 +1,4 @@
-"""Builds a kernel's sources into a shared library, cached by digest."""
+"""Compiles a kernel's sources into a shared library, which is cached by their digest."""
 
 import hashlib
 import os
@@ -22,12 +22,12 @@ _FLAGS = ("-std=c++14", "-ffp-contract=off", "-pthread", "-shared", "-fPIC", "-f
 _FAST_LEVELS = ("3", "2")
 # A checked kernel runs each action about once. With -Og it compiles in half the time and runs at a
 # quarter of the speed, which pays up to about this many cycles times the array's size.
-_BRIEF_WORK = 10**9
+_MOST_WORK_FOR_OG = 10**9
 # No flag tunes the compiler's passes, and none allows AVX-512: given both, g++ 12 has stored
 # aligned vectors to stack slots that it had not aligned. With one level for all processors from
 # AVX2 up, users also run the same instructions as the tests.
-_LEVEL = "-march=x86-64-v3"
-_LEVEL_FEATURES = ("AVX2", "BMI", "BMI2", "F16C", "FMA", "LZCNT", "MOVBE", "XSAVE")
+_MARCH = "-march=x86-64-v3"
+_MARCH_FEATURES = ("AVX2", "BMI", "BMI2", "F16C", "FMA", "LZCNT", "MOVBE", "XSAVE")
 _OUTPUT = "kernel.so"
 _ADVICE = (
     "Emulation needs g++ or clang++: install one (on Debian or Ubuntu, `apt install g++`), "
@@ -41,6 +41,7 @@ class Compiler(NamedTuple):
 
 
 def find_compiler() -> Compiler:
+    """The one that CXX names, or else the first that is installed."""
     chosen = os.environ.get("CXX", "").strip()
     if not chosen:
         found = next(filter(None, map(shutil.which, ("g++", "clang++", "c++"))), None)
@@ -54,7 +55,7 @@ def find_compiler() -> Compiler:
 
 
 def _macros(*command: str) -> bytes:
-    """Nothing, if it does not run or refuses a flag."""
+    """The compiler's predefined macros. They are empty if it does not run or refuses a flag."""
     try:
         found = subprocess.run(
             [*command, "-dM", "-E", "-x", "c++", "-"],
@@ -69,12 +70,13 @@ def _macros(*command: str) -> bytes:
 
 @cache
 def _probe(command: tuple[str, ...]) -> Compiler:
-    """A `-march` in the command stands."""
+    """Checks that it runs, and adds our `-march` if this processor has it and the user gave
+    none."""
     choices = [command]
     if not any(word.startswith("-march=") for word in command):
         native = _macros(*command, "-march=native")
-        if all(f"__{feature}__ ".encode() in native for feature in _LEVEL_FEATURES):
-            choices.insert(0, (*command, _LEVEL))
+        if all(f"__{feature}__ ".encode() in native for feature in _MARCH_FEATURES):
+            choices.insert(0, (*command, _MARCH))
     for choice in choices:
         if macros := _macros(*choice):
             return Compiler(choice, macros)
@@ -82,6 +84,8 @@ def _probe(command: tuple[str, ...]) -> Compiler:
 
 
 def build_all(kernels: Sequence[KernelSources], checked: bool) -> list[Path]:
+    """A library for each kernel. A `checked` one also counts cycles and checks the hardware's
+    rules."""
     compiler = find_compiler()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(lambda kernel: _build(kernel, checked, compiler), kernels))
@@ -96,11 +100,11 @@ def _fast_flags() -> tuple[str, ...]:
 
 def _checked_flags(kernel: KernelSources) -> tuple[str, ...]:
     work = kernel.array_macs * sum(action.modelled_cycles for action in kernel.actions)
-    return "-Og" if work < _BRIEF_WORK else "-O2", "-DBAPIPE_CHECKED"
+    return "-Og" if work < _MOST_WORK_FOR_OG else "-O2", "-DBAPIPE_CHECKED"
 
 
 def compile_command(kernel: KernelSources, checked: bool, compiler: Compiler) -> list[str]:
-    """To be run among the kernel's files."""
+    """It must run in a folder that holds the kernel's files."""
     return [
         *compiler.command,
         *_FLAGS,
@@ -130,29 +134,33 @@ def _build(kernel: KernelSources, checked: bool, compiler: Compiler) -> Path:
     return cached_library(kernel.files, recipe, build)
 
 
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def _seal(library: Path, content: bytes) -> bytes:
+def _checksum(library: Path, content: bytes) -> bytes:
     return hashlib.sha256(library.name.encode() + content).digest()
 
 
 def cached_library(sources: Files, recipe: Files, build: Callable[[Path], Path]) -> Path:
-    """`build` makes it in a folder that has the sources. Any number of processes may do so at once:
-    each has a folder of its own, and puts a whole file in place."""
+    """The library for these sources and this recipe. If the cache has none, `build` makes it in a
+    folder that holds the sources.
+
+    Any number of processes may do so at once: each has a folder of its own, and puts a complete
+    file in place. A checksum at the end of the file reveals later damage.
+    """
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("BAPIPE_CACHE") or Path(base, "bapipe-hls")).absolute()
     library = folder / f"{digest_of(sources | recipe)}.so"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            if not _is_whole(library):
+            if not _is_intact(library):
                 for name, content in sources.items():
                     Path(scratch, name).parent.mkdir(exist_ok=True)
                     Path(scratch, name).write_bytes(content)
                 built = build(Path(scratch))
                 content = built.read_bytes()
-                built.write_bytes(content + _seal(library, content))
+                built.write_bytes(content + _checksum(library, content))
                 built.replace(library)
     except OSError as error:
         raise InputError(
@@ -162,8 +170,8 @@ def cached_library(sources: Files, recipe: Files, build: Callable[[Path], Path])
     return library
 
 
-def _is_whole(library: Path) -> bool:
+def _is_intact(library: Path) -> bool:
     with suppress(OSError):
         kept = library.read_bytes()
-        return kept[-_SEAL_BYTES:] == _seal(library, kept[:-_SEAL_BYTES])
+        return kept[-_CHECKSUM_BYTES:] == _checksum(library, kept[:-_CHECKSUM_BYTES])
     return False

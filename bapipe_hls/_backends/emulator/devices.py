@@ -1,4 +1,4 @@
-"""Compiled kernels as devices."""
+"""Runs compiled kernels as devices, with the calls that `bapipe_host.stage.Device` describes."""
 
 import _ctypes
 import ctypes
@@ -19,10 +19,12 @@ from bapipe_host.manifest import Manifest, Receiver
 from bapipe_host.packing import Array
 from bapipe_host.stage import LinkClosedError
 
-_MOST_POISONED = 2**24  # values of DRAM; more is left untouched, so that it takes no memory
+_MOST_POISONED = 2**24  # values of DRAM that start as NaN; the rest take no memory until used
 
 
 class EmulatedDevice:
+    """One stage's kernel, with its DRAM and a thread for each of its receivers."""
+
     def __init__(
         self, manifest: Manifest, index: int, library: ctypes.CDLL, fabric: Fabric
     ) -> None:
@@ -31,6 +33,8 @@ class EmulatedDevice:
         self._dram = np.zeros(self._stage.dram_values + 1, np.float32)
         self._dram[:_MOST_POISONED] = np.nan  # so that reading what was never written shows
         self._receivers: dict[str, threading.Thread] = {}
+        # In the order of the kernel's arguments: for the next stage and then for the previous one,
+        # the link to it and the signal that a message from it has arrived.
         ends = [
             (table, pair)
             for other in (index + 1, index - 1)
@@ -39,6 +43,7 @@ class EmulatedDevice:
         self._streams = (ctypes.c_void_p * 4)(
             *(x[pair].handle if pair in x else None for x, pair in ends)
         )
+        # For each action that sends a message, its link and the message's length in beats.
         self._sends = {
             action: (fabric.links[index, other], values // self._stage.beat_values)
             for other, stage in enumerate(manifest.stages)
@@ -85,9 +90,9 @@ class EmulatedDevice:
 
 
 class CheckedDevice(EmulatedDevice):
-    """Counts cycles and keeps the rules that were broken.
+    """A checked build of a kernel, which counts cycles and records the rules that were broken.
 
-    `on_retire` hears of each finished instruction: its action, and the table entry after it.
+    `on_retire` is called after each instruction, with its action and the next entry of the table.
     """
 
     def __init__(
@@ -119,7 +124,7 @@ _Device = TypeVar("_Device", bound=EmulatedDevice)
 
 
 def connected(kind: type[_Device], manifest: Manifest, paths: Sequence[Path]) -> list[_Device]:
-    """A device for each stage's library, with their stream links."""
+    """A device for each stage's library, joined by their stream links."""
     libraries = list(map(load_library, paths))
     fabric = Fabric(manifest, libraries[0])
     return [kind(manifest, index, library, fabric) for index, library in enumerate(libraries)]
@@ -141,7 +146,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 
 
 def load_library(path: Path) -> ctypes.CDLL:
-    """A kernel's memories are statics, so each call loads a copy of its own."""
+    """A kernel's memories are static variables, so each call loads a separate copy of the file."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         try:
             library = ctypes.CDLL(shutil.copy(path, folder))

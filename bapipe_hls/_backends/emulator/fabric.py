@@ -1,4 +1,4 @@
-"""The bounded streams between emulated kernels, and a watch that names a deadlock on them."""
+"""The bounded streams between emulated kernels, and a watchdog that explains a deadlock on them."""
 
 import ctypes
 import threading
@@ -12,6 +12,7 @@ from bapipe_hls._errors import RunError
 from bapipe_host.manifest import Manifest
 
 LINK_DEPTH = 256  # words; far less than most messages
+_SIGNAL_BYTES = 4
 _POLL_SECONDS = 0.05
 
 
@@ -26,13 +27,22 @@ class _State(NamedTuple):
     reader_waits: int
 
 
+class _Wait(NamedTuple):
+    """Why a process cannot go on."""
+
+    on: str  # the process that could end the wait
+    description: str
+
+
 class Stream:
+    """A FIFO in the compiled library, between two processes: kernels or their receivers."""
+
     def __init__(
         self, library: ctypes.CDLL, writer: str, reader: str, word_bytes: int, depth: int
     ) -> None:
         self._library, self.writer, self.reader = library, writer, reader
         self.handle: int = library.bapipe_new_stream(word_bytes, depth)
-        self.promised = 0  # words, by the actions that have started
+        self.promised = 0  # the words that the actions started so far must write in all
         weakref.finalize(self, _free, library, self.handle).atexit = False
 
     def close(self) -> None:
@@ -50,12 +60,16 @@ def _free(library: ctypes.CDLL, handle: int) -> None:
 
 
 class Fabric:
-    """Links and signals go by the stages that they lead from and to."""
+    """All the streams of a plan, by the stages that they lead from and to.
+
+    A link carries messages from a kernel to the other stage's receiver. A signal tells that stage's
+    kernel that a message has arrived.
+    """
 
     def __init__(self, manifest: Manifest, library: ctypes.CDLL) -> None:
         self.links: dict[tuple[int, int], Stream] = {}
         self.signals: dict[tuple[int, int], Stream] = {}
-        self._owners: dict[str, str] = {}
+        self._owners: dict[str, str] = {}  # each receiver's kernel
         for index, stage in enumerate(manifest.stages):
             for receiver in stage.receivers:
                 sender, ends = manifest.stages[receiver.sender].kernel, (receiver.sender, index)
@@ -63,7 +77,7 @@ class Fabric:
                     library, sender, receiver.name, LINK_WORD_BYTES, LINK_DEPTH
                 )
                 self.signals[ends] = Stream(
-                    library, receiver.name, stage.kernel, 4, manifest.micro_batches
+                    library, receiver.name, stage.kernel, _SIGNAL_BYTES, manifest.micro_batches
                 )
                 self._owners[receiver.name] = stage.kernel
         self.fault: str | None = None
@@ -72,6 +86,7 @@ class Fabric:
         self._lock, self._watched = threading.Lock(), False
 
     def close(self, fault: str | None = None) -> None:
+        """Ends every wait on a stream. The first `fault` is kept."""
         self.fault = self.fault or fault
         for stream in self._streams:
             stream.close()
@@ -88,6 +103,8 @@ class Fabric:
             self._running.discard(process)
 
     def _watch(self) -> None:
+        """While any process runs, looks for a deadlock whenever nothing has moved between two
+        polls."""
         before = None
         while True:
             time.sleep(_POLL_SECONDS)
@@ -101,25 +118,33 @@ class Fabric:
             before = now, running
 
     def _deadlock(self, states: list[_State], running: set[str]) -> str | None:
-        """Only its own stage's host starts a receiver, and not while that stage is running."""
-        waits = {x: (stage, "has ended") for x, stage in self._owners.items() if x not in running}
+        """Describes a cycle of waits, or a message that is too long.
+
+        A receiver that has ended counts as waiting for its own kernel, since the host cannot start
+        it again while that kernel runs.
+        """
+        waits = {
+            receiver: _Wait(stage, "has ended")
+            for receiver, stage in self._owners.items()
+            if receiver not in running
+        }
         for stream, state in zip(self._streams, states, strict=True):
             if state.writer_waits:
-                waits[stream.writer] = (
+                waits[stream.writer] = _Wait(
                     stream.reader,
                     f"waits for room in the stream to {stream.reader}",
                 )
             if state.reader_waits:
-                waits[stream.reader] = stream.writer, f"waits for data from {stream.writer}"
+                waits[stream.reader] = _Wait(stream.writer, f"waits for data from {stream.writer}")
             if stream in self.links.values() and state.written > stream.promised:
                 return f"{stream.writer} sends {stream.reader} more than its message"
         for cycle in filter(None, (_cycle_from(process, waits) for process in waits)):
-            return "deadlock: " + ", ".join(f"{x} {waits[x][1]}" for x in cycle)
+            return "deadlock: " + ", ".join(f"{x} {waits[x].description}" for x in cycle)
         return None
 
 
-def _cycle_from(first: str, waits: Mapping[str, tuple[str, str]]) -> list[str]:
+def _cycle_from(first: str, waits: Mapping[str, _Wait]) -> list[str]:
     path = [first]
-    while (process := waits[path[-1]][0]) in waits and process not in path:
+    while (process := waits[path[-1]].on) in waits and process not in path:
         path.append(process)
     return path if process == first else []

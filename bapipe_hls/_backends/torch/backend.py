@@ -10,7 +10,7 @@ import numpy as np
 from bapipe_hls._backends.torch.copies import pieces_of, ties_of, weights_of
 from bapipe_hls._backends.torch.passes import Feed
 from bapipe_hls._backends.torch.ranks.context import RankContext, T
-from bapipe_hls._backends.torch.ranks.launch import gpu_choices, ranks_for
+from bapipe_hls._backends.torch.ranks.launch import choose_gpus, open_ranks
 from bapipe_hls._backends.torch.runner import Copies, Outcome, Runner, Span
 from bapipe_hls._backends.torch.spec import plan_spec
 from bapipe_hls._executor.backend import Options, Prediction, Report, Tensors
@@ -26,15 +26,15 @@ _KEYS = itertools.count()  # under which each rank holds a backend's runner
 
 
 def _start(key: int, make: Callable[[RankContext], Runner], context: RankContext) -> None:
-    context.held[key] = make(context)
+    context.kept[key] = make(context)
 
 
 def _apply(key: int, call: Callable[[Runner], T], context: RankContext) -> T:
-    return call(context.held[key])
+    return call(context.kept[key])
 
 
 def _drop(key: int, context: RankContext) -> None:
-    if runner := context.held.pop(key, None):
+    if runner := context.kept.pop(key, None):
         runner.close()
 
 
@@ -53,11 +53,11 @@ class TorchBackend:
         self._holders = 1 if self._spec.replicates else len(self._names)  # of distinct weights
         self._ties = ties_of(self._spec.net, self._spec.stages[: self._holders])
         self._loaded: Tensors = {}
-        self._ranks = ranks_for(len(self._names))
+        self._ranks = open_ranks(len(self._names))
         fpgas = chosen.cluster.has_fpgas
         wishes = [None if fpgas else stage.site.device.name != "cpu" for stage in chosen.stages]
         try:
-            on_gpus = gpu_choices(self._ranks, self._names, wishes)
+            on_gpus = choose_gpus(self._ranks, self._names, wishes)
             make = partial(
                 Runner, spec=self._spec, ties=self._ties, on_gpus=on_gpus, traces=options.trace
             )

@@ -27,7 +27,7 @@ def edge_groups(
     make those here, in one order."""
     groups, own, probe = {}, context.rank.number, torch.zeros(1, device=wire)
     for edge in (ends for pair in pairwise(range(stages)) for ends in (pair, pair[::-1])):
-        groups[edge] = context.group(group_of(edge), edge, nccl=wire.type == "cuda")
+        groups[edge] = context.process_group(group_of(edge), edge, nccl=wire.type == "cuda")
         if own == edge[0]:
             distributed.send(probe, edge[1], groups[edge])
         elif own == edge[1]:

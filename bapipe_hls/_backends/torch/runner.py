@@ -59,7 +59,7 @@ class Runner:
         device, nccl, total = (
             context.device(on_gpus[self._number]),
             all(on_gpus),
-            context.rank.total,
+            context.rank.world_size,
         )
         self._stage = Stage(spec.net, spec.stages[self._number], device)
         self._module: nn.Module = self._stage
@@ -69,7 +69,9 @@ class Runner:
         self._ties = own_ties(context, self._stage, ties, spec.replicates, nccl)
         cut = [] if spec.replicates else spec.stages
         self._spread = spread_statistics(context, self._stage, cut, nccl)
-        self._replicas = context.group("all", range(total), nccl) if spec.replicates else None
+        self._replicas = (
+            context.process_group("all", range(total), nccl) if spec.replicates else None
+        )
         if self._replicas and any(x.requires_grad for x in self._stage.parameters()):
             self._module = DistributedDataParallel(
                 self._stage,
@@ -112,7 +114,7 @@ class Runner:
         return _on_host(self._stage.trained, self._state.gradients)
 
     def accumulate(self, feed: Feed) -> Outcome:
-        """Reading its results is the only time at which the host waits for a GPU."""
+        """LayerMeasurements its results is the only time at which the host waits for a GPU."""
         loss, forward, suspect = self.start_step(feed).tolist()
         backward = suspect != 0 and any_non_finite(self._state.gradients, self._stage.device)
         return Outcome(loss, forward != 0, backward)

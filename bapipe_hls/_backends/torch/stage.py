@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bapipe_hls._backends.torch.copies import assembled, by_role, trained_copies, weights_of
-from bapipe_hls._backends.torch.layers.call import Call, Mode
+from bapipe_hls._backends.torch.layers.call import LayerContext, Mode
 from bapipe_hls._backends.torch.layers.lowering import operands_of, run_layer
 from bapipe_hls._backends.torch.spec import NetSpec
 from bapipe_hls._backends.torch.weight_gradients import Deferred, Dense
@@ -27,7 +27,7 @@ class Stage(nn.Module):
         super().__init__()
         self.net, self.layers, self.device = net, layers, device
         self.entering, self.leaving = net.crossings(layers.start), net.crossings(layers.stop)
-        self._calls = {i: Call(net.layers[i], device, net) for i in layers}
+        self._calls = {i: LayerContext(net.layers[i], device, net) for i in layers}
         self._operands = {i: operands_of(net.layers[i]) for i in layers}
         self.trained = {x: nn.Parameter(self._zeros(x)) for x in trained_copies(net, layers)}
         self._registered = nn.ParameterList(self.trained.values())

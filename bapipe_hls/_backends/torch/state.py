@@ -104,7 +104,7 @@ def own_ties(
     """In one order on every rank. Replicas each have all of a parameter's copies."""
     found = []
     for name, holders in ties.items():
-        group = context.group("tie", holders, nccl) if len(holders) > 1 else None
+        group = context.process_group("tie", holders, nccl) if len(holders) > 1 else None
         if replicates or context.rank.number in holders:
             found.append(Tie(stage, name, group))
     return found
@@ -119,7 +119,7 @@ def spread_statistics(
     for copy, positions in stage.net.shared_statistics.items():
         holders = [i for i, layers in enumerate(stages) if any(x in layers for x in positions)]
         if len(holders) > 1:
-            group = context.group("tie", holders, nccl)
+            group = context.process_group("tie", holders, nccl)
             found += [(stage.pending[copy], group)] if copy in stage.pending else []
     return found
 

@@ -17,10 +17,10 @@ def kept_ranks():
 def shared_ranks(kept_ranks, monkeypatch):
     """Each number of ranks is started once, with one thread each."""
 
-    def workers(total):
-        if total not in kept_ranks or not kept_ranks[total]._stop.alive:
-            kept_ranks[total] = KeptRanks(total)
-        return kept_ranks[total]
+    def workers(world_size):
+        if world_size not in kept_ranks or not kept_ranks[world_size].is_running:
+            kept_ranks[world_size] = KeptRanks(world_size)
+        return kept_ranks[world_size]
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(launch, "LocalRanks", workers)

@@ -28,7 +28,7 @@ def capped_rank(request):
         ranks = [KeptRanks(1)]
 
         def living(total):
-            if not ranks[-1]._stop.alive:
+            if not ranks[-1].is_running:
                 ranks.append(KeptRanks(total))
             return ranks[-1]
 

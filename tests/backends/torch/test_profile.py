@@ -78,7 +78,7 @@ def test_each_layer_is_charged_its_own_work(tmp_path, monkeypatch):
         found = measure_layers(
             RankContext(Rank()), net, layers, graph.values(), inputs, [1, 4], False, 0
         )
-    for samples, figures in found.figures.items():
+    for samples, figures in found.costs.items():
         work = 2 * samples * np.array([2 * 3 * 5 * 6, 0, 5 * 5 * 6, 0, 0, 30 * 7])
         for_inputs = work * (np.arange(6) > 0)
         np.testing.assert_allclose(figures.seconds, [work, for_inputs + work, for_inputs, work])

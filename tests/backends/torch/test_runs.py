@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch.ranks.context import PATIENCE
+from bapipe_hls._backends.torch.ranks.context import SILENCE_VARIABLE
 from support import models
 from support.autograd import assert_match
 from support.designs import forced_plan
@@ -24,8 +24,8 @@ pytestmark = pytest.mark.xdist_group("torch ranks")
 
 @pytest.mark.parametrize("text", ["soon", "1", "nan"])
 def test_a_bad_patience_is_refused(text, mlp_file, monkeypatch):
-    monkeypatch.setenv(PATIENCE, text)
-    with pytest.raises(bp.InputError, match=f"{PATIENCE} must be 2 or more seconds"):
+    monkeypatch.setenv(SILENCE_VARIABLE, text)
+    with pytest.raises(bp.InputError, match=f"{SILENCE_VARIABLE} must be 2 or more seconds"):
         bp.Trainer(torch_plan(bp.load(mlp_file), 4, 2), lr=0.1)
 
 
@@ -112,7 +112,7 @@ def test_one_ranks_fault_ends_them_all(fault, message, mlp_file):
     with bp.Trainer(torch_plan(bp.load(mlp_file), 4, 2, [1, 2]), lr=0.1) as trainer:
         trainer.step(*mlp_data(4))
         ranks = trainer._pipeline._ranks
-        processes, ranks._patience = ranks.run(lambda _: process_id, "012", ""), 4
+        processes, ranks._silence_limit = ranks.run(lambda _: process_id, "012", ""), 4
         os.kill(processes[1], fault)
         for _ in range(2):
             with pytest.raises(bp.RunError, match=message):

@@ -26,7 +26,7 @@ class Argument(NamedTuple):
 
 
 def registers(names: tuple[str, ...]) -> list[Argument]:
-    """Each is followed by a reserved word."""
+    """The arguments' offsets in the control block. A reserved word follows each argument."""
     arguments, offset = [], _FIRST_OFFSET
     for name in names:
         arguments.append(Argument(name, offset))

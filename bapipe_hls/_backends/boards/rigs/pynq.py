@@ -12,7 +12,7 @@ _CLOCK = {"DIVISOR0": "15", "DIVISOR1": "1", "SRCSEL": "IOPLL", "ACT_FREQMHZ": "
 
 
 def rehearsal_overlay(stage: StageManifest, library: bytes) -> dict[str, bytes]:
-    """Its files, by suffix."""
+    """The overlay's files, by suffix."""
     about = {
         "format": REHEARSAL.decode(),
         "name": stage.kernel,
@@ -71,7 +71,7 @@ def _add_processor(modules: Element, kernel: str) -> None:
 
 
 def _handoff(kernel: str) -> bytes:
-    """As little of Vivado's hwh file as pynq needs."""
+    """The least of Vivado's .hwh file that pynq needs."""
     system = Element("EDKSYSTEM")
     SubElement(system, "SYSTEMINFO", ARCH="zynquplus", NAME="rehearsal")
     for empty in ("EXTERNALPORTS", "EXTERNALINTERFACES"):

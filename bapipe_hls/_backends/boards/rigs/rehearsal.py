@@ -24,7 +24,10 @@ _FINDS_PYNQ = "from importlib.metadata import version; version('pynq')"
 
 
 def write_rehearsal(plan: Plan, folder: Path, python: str | None = None) -> str:
-    """Returns the backend that it is for. `python` is one that has pynq, for Zynq boards."""
+    """Writes the folder, and returns the name of the backend that it is for.
+
+    For Zynq boards, `python` must name an interpreter that has pynq.
+    """
     design = plan._design
     kernels = kernel_sources(design)
     manifest = manifest_of(design, kernels)
@@ -67,6 +70,7 @@ def _with_pynq(python: str | None) -> str:
 
 
 def _check_free(path: Path) -> None:
+    """Refuses to overwrite a real bitstream."""
     check_output(path)
     if path.exists() and REHEARSAL not in read_bytes(path, "bitstream")[:_HEADING_BYTES]:
         raise InputError(f"{path} is a real bitstream. Give the rehearsal a folder of its own.")

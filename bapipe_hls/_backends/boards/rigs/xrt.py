@@ -37,6 +37,8 @@ _QUALIFIERS = {"int": "0", "void*": "1", "stream": "4"}  # XRT's numbers for kin
 
 
 class _Unit(NamedTuple):
+    """A compute unit: a stage's kernel or one of its receivers."""
+
     name: str
     kernel: str
     stage: StageManifest
@@ -81,7 +83,8 @@ def _units(manifest: Manifest, stages: Sequence[StageManifest]) -> Iterator[_Uni
 
 
 def _wiring(unit: _Unit) -> str:
-    """As `rig::Unit` reads it: three lists, each after its length."""
+    """The line that the driver's `rig::Unit` reads: names and sizes, and then the arguments, the
+    streams and the actions, each list after its length."""
     stage = unit.stage
     lists = (
         [f"{x.name} {x.offset} {unit.bank(x)}" for x in unit.arguments],
@@ -119,6 +122,7 @@ def _describe_kernel(core: Element, unit: _Unit) -> Element:
 
 
 def _description(units: Sequence[_Unit]) -> bytes:
+    """The XML that describes the kernels and their arguments to XRT."""
     project = Element("project", name="rehearsal")
     device = SubElement(SubElement(project, "platform"), "device", name="fpga0")
     core, kernels = SubElement(device, "core", name="OCL_REGION_0", target="bitstream"), {}
@@ -202,17 +206,18 @@ def _symbols(folder: Path, option: str) -> set[str]:
 
 
 def has_xrt() -> bool:
-    """Of the one version whose insides the driver knows."""
+    """Whether XRT 2.13 is installed. The rig's driver depends on that version's internals."""
     version = _HEADERS / "version.h"
     return version.is_file() and b'version[] = "2.13.' in version.read_bytes()
 
 
 def xrt_driver() -> bytes:
+    """The rig's libxrt_core.so, compiled for this machine."""
     if not has_xrt():
         raise InputError(_ADVICE)
     compiler, sources = find_compiler(), {name: rig_file(name) for name in _SOURCES}
-    setting = {"compiler": compiler.identity, "xrt": (_HEADERS / "version.h").read_bytes()}
-    return cached_library(sources, setting, partial(_build, compiler.command)).read_bytes()
+    recipe = {"compiler": compiler.identity, "xrt": (_HEADERS / "version.h").read_bytes()}
+    return cached_library(sources, recipe, partial(_build, compiler.command)).read_bytes()
 
 
 def _build(cxx: tuple[str, ...], folder: Path) -> Path:

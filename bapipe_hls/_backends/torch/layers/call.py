@@ -1,7 +1,7 @@
-"""What the lowering of a layer may know besides its operands.
+"""What a layer's lowering may know besides its operands.
 
-Every tensor has an axis of samples in front. It has size 1 in weights, and in whatever is computed
-from weights alone.
+Every tensor has an axis of samples in front. That axis has size 1 in weights, and in whatever is
+computed from weights alone.
 """
 
 from collections.abc import Callable
@@ -19,42 +19,47 @@ from bapipe_hls._graph.weights import Shape, Weight
 
 @dataclass(frozen=True)
 class Mode:
-    """Of one pass over one micro-batch."""
+    """How one micro-batch's forward pass runs. The default is prediction."""
 
     training: bool = False
-    batch_statistics: bool = False
-    tracks: bool = False  # it moves BatchNorm's running statistics, which a recomputation must not
+    batch_statistics: bool = False  # BatchNorm normalises by the micro-batch's own statistics
+    tracks: bool = False  # BatchNorm updates its running statistics; a recomputation must not
     seed: int = 0
     first_sample: int = 0  # its place in a full batch, by which dropout draws its masks
-    faults: list[Tensor] = field(default_factory=list)  # truth values, left on the device
-    linear: Callable[..., Tensor] = functional.linear
+    # Layers append a flag for each check of their input. The flags stay on the device.
+    faults: list[Tensor] = field(default_factory=list)
+    linear: Callable[..., Tensor] = functional.linear  # the stage may put its own in its place
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerContext:
+    """One layer of a stage, with the device that it runs on."""
+
     layer: Layer
     device: torch.device
     net: NetSpec
     tables: dict[object, Tensor] = field(default_factory=dict)
 
     def literal(self, position: int) -> float | None:
+        """The value of that operand, if it is a single number that can never change."""
         operand = self.layer.optional(position)
         return self.net.literals.get(operand) if isinstance(operand, Weight) else None
 
     def table(
         self, key: object, make: Callable[[], ArrayLike], dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        """Made once, since a copy to a GPU makes the host wait."""
+        """A constant tensor on the device. It is made once, since a copy to a GPU makes the host
+        wait."""
         if key not in self.tables:
             self.tables[key] = torch.tensor(make(), dtype=dtype, device=self.device)
         return self.tables[key]
 
 
-def shaped(x: Tensor, sample_shape: Shape) -> Tensor:
+def with_sample_shape(x: Tensor, sample_shape: Shape) -> Tensor:
     shape = (len(x), *sample_shape)
     return x if x.shape == shape else x.reshape(shape)
 
 
-def ranked(x: Tensor, rank: int) -> Tensor:
-    """With axes of size 1 after the samples, as broadcasting would add them."""
-    return shaped(x, (*(1,) * (rank - x.ndim), *x.shape[1:]))
+def with_ndim(x: Tensor, ndim: int) -> Tensor:
+    """Inserts axes of size 1 after the samples, as broadcasting would add them."""
+    return with_sample_shape(x, (*(1,) * (ndim - x.ndim), *x.shape[1:]))

@@ -1,7 +1,10 @@
-"""The elementwise functions in torch. Integers and truth values are held as floats."""
+"""The elementwise functions and dropout, and the choices that must match the kernels' own.
+
+Integers and truth values are held as floats.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,66 +13,82 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bapipe_hls._backends.torch.layers.call import Call, Mode, ranked
+from bapipe_hls._backends.torch.layers.call import LayerContext, Mode, with_ndim
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._ir.rules.elementwise import salt_of
 
 
-def larger(a: Tensor, b: Tensor) -> Tensor:
+def maximum(a: Tensor, b: Tensor) -> Tensor:
     """On a tie the second takes the whole gradient, as in the kernels."""
     return torch.where(a <= b, b, a)
 
 
-def smaller(a: Tensor, b: Tensor) -> Tensor:
+def minimum(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a >= b, b, a)
 
 
+def first_maximum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The maximum over some axes. On a tie the first takes the gradient, as in the kernels."""
+    last = tuple(range(-len(axes), 0))
+    return x.movedim(tuple(sorted(axes)), last).flatten(last[0]).max(-1).values
+
+
+def checked_indices(mode: Mode, positions: Tensor, count: int) -> Tensor:
+    """Indices into a table of `count` rows.
+
+    One outside the table is wrapped and noted as a fault, since on a GPU it would end the process.
+    """
+    mode.faults.append(((positions < -count) | (positions >= count)).any())
+    return positions.long().remainder(count)
+
+
 def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
-    """The bounds are both numbers, or both tensors."""
+    """The bounds are either both numbers or both tensors."""
     if isinstance(low, Tensor):
-        return smaller(larger(x, low), high)
+        return minimum(maximum(x, low), high)
     return functional.hardtanh(x, low, high) if low < high else x.clamp(low, high)
 
 
-def _truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _as_float(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: function(*operands).float()
 
 
-# Each takes the operands and then the constants.
+# Each takes the layer's operands and then its constants. A function that is missing here runs as
+# its primitives.
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
     "Add": lambda *terms: reduce(torch.add, terms),
-    "And": _truth(torch.logical_and),
+    "And": _as_float(torch.logical_and),
     "Ceil": torch.ceil,
     "Clamp": torch.clamp,
     "Clip": _clip,
     "Detach": torch.detach,
     "Div": torch.div,
     "Elu": functional.elu,
-    "Equal": _truth(torch.eq),
+    "Equal": _as_float(torch.eq),
     "Erf": torch.erf,
     "ExactDiv": torch.div,
     "Exp": torch.exp,
     "Floor": torch.floor,
     "Gelu": functional.gelu,
     "GeluByTanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "Greater": _truth(torch.gt),
-    "GreaterOrEqual": _truth(torch.ge),
+    "Greater": _as_float(torch.gt),
+    "GreaterOrEqual": _as_float(torch.ge),
     "HardSigmoid": lambda x, alpha, beta: functional.hardtanh(x * alpha + beta, 0.0, 1.0),
     "HardSwish": functional.hardswish,
-    "IsNaN": _truth(torch.isnan),
+    "IsNaN": _as_float(torch.isnan),
     "LeakyRelu": functional.leaky_relu,
-    "Less": _truth(torch.lt),
-    "LessOrEqual": _truth(torch.le),
+    "Less": _as_float(torch.lt),
+    "LessOrEqual": _as_float(torch.le),
     "Log": torch.log,
-    "Max": lambda *terms: reduce(larger, terms),
-    "Min": lambda *terms: reduce(smaller, terms),
+    "Max": lambda *terms: reduce(maximum, terms),
+    "Min": lambda *terms: reduce(minimum, terms),
     "Modulo": torch.remainder,
     "Mul": torch.mul,
     "Neg": torch.neg,
-    "NonZero": _truth(Tensor.bool),
-    "Not": _truth(torch.logical_not),
-    "Or": _truth(torch.logical_or),
+    "NonZero": _as_float(Tensor.bool),
+    "Not": _as_float(torch.logical_not),
+    "Or": _as_float(torch.logical_or),
     "Pow": torch.pow,
     "PRelu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "Reciprocal": torch.reciprocal,
@@ -93,9 +112,9 @@ def evaluate(function: ops.Map, *operands: Tensor | float) -> Tensor:
     return FUNCTIONS[function.function](*operands, *function.constants)
 
 
-def elementwise(call: Call, _: Mode, operation: ops.Map, *operands: Tensor) -> Tensor:
-    shape, low, high = call.layer.shape, call.literal(1), call.literal(2)
-    given = [ranked(x, len(shape) + 1) for x in operands]
+def elementwise(context: LayerContext, _: Mode, operation: ops.Map, *operands: Tensor) -> Tensor:
+    shape, low, high = context.layer.shape, context.literal(1), context.literal(2)
+    given = [with_ndim(x, len(shape) + 1) for x in operands]
     if operation.function == "Clip" and low is not None and high is not None:
         return _clip(given[0], low, high)
     return evaluate(operation, *given)
@@ -105,22 +124,27 @@ _DRAW_BITS = 23
 
 
 def _signed(bits: int) -> int:
+    """The low 32 bits, as a signed integer."""
     return (bits + 2**31) % 2**32 - 2**31
 
 
 def _shifted(x: Tensor, by: int) -> Tensor:
-    """Torch shifts only signed integers, so the copies of the sign are masked."""
+    """A logical right shift. Torch shifts only signed integers, so the sign's copies are masked."""
     return (x >> by).bitwise_and_(2 ** (32 - by) - 1)
 
 
 def _scrambled(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, which the kernels use too."""
     for by, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = _shifted(x, by).bitwise_xor_(x).mul_(_signed(factor))
     return _shifted(x, 16).bitwise_xor_(x)
 
 
-def survivors(mode: Mode, salt: int, ratio: float, samples: Tensor, elements: Tensor) -> Tensor:
-    """Whether each element of each sample is kept. Both are int32 numbers, and broadcast."""
+def dropout_mask(mode: Mode, salt: int, ratio: float, samples: Tensor, elements: Tensor) -> Tensor:
+    """Whether each element of each sample is kept, exactly as the kernels draw it.
+
+    `samples` and `elements` are int32 positions, which broadcast against each other.
+    """
     key = _signed((mode.seed ^ salt) + mode.first_sample)
     bits = _scrambled(_scrambled(samples + key) ^ elements)
     least = math.ceil(float(np.float32(ratio)) * 2**_DRAW_BITS)
@@ -128,12 +152,12 @@ def survivors(mode: Mode, salt: int, ratio: float, samples: Tensor, elements: Te
     return kept
 
 
-def dropout(call: Call, mode: Mode, operation: ops.Dropout, x: Tensor) -> Tensor:
+def dropout(context: LayerContext, mode: Mode, operation: ops.Dropout, x: Tensor) -> Tensor:
     if not mode.training or operation.ratio == 0:
         return x
     samples, elements = (
         torch.arange(count, dtype=torch.int32, device=x.device)
         for count in (len(x), math.prod(x.shape[1:]))
     )
-    kept = survivors(mode, salt_of(call.layer), operation.ratio, samples[:, None], elements)
+    kept = dropout_mask(mode, salt_of(context.layer), operation.ratio, samples[:, None], elements)
     return x * kept.view(x.shape) * (1 / (1 - operation.ratio))

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bapipe_hls._backends.torch.layers.call import Call, Mode
-from bapipe_hls._backends.torch.layers.functions import larger, smaller, survivors
-from bapipe_hls._backends.torch.layers.moves import rows_at
-from bapipe_hls._backends.torch.layers.norms import first_maximum
+from bapipe_hls._backends.torch.layers.call import LayerContext, Mode
+from bapipe_hls._backends.torch.layers.functions import (
+    checked_indices,
+    dropout_mask,
+    first_maximum,
+    maximum,
+    minimum,
+)
 from bapipe_hls._ir.decompose import decomposed_alone
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns, whole
 from bapipe_hls._ir.views import Buffer
@@ -23,8 +27,8 @@ Extents = tuple[int, ...]
 _FUNCTIONS: dict[Op, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     Op.MULTIPLY_ADD: lambda a, b, c: torch.addcmul(c, a, b),
     Op.SQUARE: lambda a, b, c: a * a,
-    Op.MAXIMUM: lambda a, b, c: larger(a, b),
-    Op.MINIMUM: lambda a, b, c: smaller(a, b),
+    Op.MAXIMUM: lambda a, b, c: maximum(a, b),
+    Op.MINIMUM: lambda a, b, c: minimum(a, b),
     Op.IF_GREATER: lambda a, b, c: torch.where(a > b, c, 0.0),
     Op.IF_EQUAL: lambda a, b, c: torch.where(a == b, c, 0.0),
     Op.DIVIDE: lambda a, b, c: a / b,
@@ -38,25 +42,28 @@ _FUNCTIONS: dict[Op, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 
 
 def run_primitives(
-    call: Call, mode: Mode, operands: Sequence[Tensor | None]
+    context: LayerContext, mode: Mode, operands: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     shapes = tuple(None if x is None else tuple(x.shape) for x in operands)
-    layer = decomposed_alone(call.layer, shapes, mode.training, mode.batch_statistics)
-    machine = _Machine(call.device, mode)
+    layer = decomposed_alone(context.layer, shapes, mode.training, mode.batch_statistics)
+    interpreter = _Interpreter(context.device, mode)
     for buffer, x in zip(layer.operands, operands, strict=True):
         if buffer and x is not None:
-            machine.memory[buffer] = x.float().contiguous().view(-1)
+            interpreter.memory[buffer] = x.float().contiguous().view(-1)
     for view, values in layer.constants.values():
-        machine.write(whole(view), view.shape, call.table(view, values.copy))
+        interpreter.write(whole(view), view.shape, context.table(view, values.copy))
     for steps, body in turns(layer.primitives):
         for step, primitive in product(range(steps), body):
-            machine.run(primitive.at_turn({primitive.scan.loop: step} if primitive.scan else {}))
-    return [None if x is None else machine.read(whole(x), x.shape) for x in layer.outputs]
+            interpreter.run(
+                primitive.at_turn({primitive.scan.loop: step} if primitive.scan else {})
+            )
+    return [None if x is None else interpreter.read(whole(x), x.shape) for x in layer.outputs]
 
 
 def _strided(flat: Tensor, address: Index, extents: Extents) -> tuple[Tensor, list[int]]:
-    """With an axis for each loop, of size 1 where the address does not depend on it. Torch has no
-    negative strides, so the axes that are also returned run the wrong way."""
+    """A view of `flat` with an axis for each loop, of size 1 where the address does not depend
+    on that loop. Torch has no negative strides, so this also returns the axes that the caller
+    must flip."""
     scales, span = dict(address.terms), address.span(extents)
     if span.start < 0 or span.stop > len(flat):  # a window's padding
         own = functional.pad(flat, [-span.start, span.stop - len(flat)])
@@ -68,7 +75,7 @@ def _strided(flat: Tensor, address: Index, extents: Extents) -> tuple[Tensor, li
     return own.as_strided(sizes, list(map(abs, strides))), backwards
 
 
-class _Machine:
+class _Interpreter:
     """Holds each buffer as a flat tensor. Values have an axis for each of a primitive's loops."""
 
     def __init__(self, device: torch.device, mode: Mode) -> None:
@@ -82,7 +89,7 @@ class _Machine:
         return values.flip(backwards) if backwards else values
 
     def write(self, x: Access, extents: Extents, values: Tensor) -> None:
-        """To a new tensor, since autograd may have saved the old one."""
+        """Writes to a copy of the buffer, since autograd may have saved the old one."""
         old = self.memory.get(x.buffer)
         flat = torch.zeros(x.buffer.size, device=self._device) if old is None else old.clone()
         target, backwards = _strided(flat, x.address, extents)
@@ -101,12 +108,14 @@ class _Machine:
         )
 
     def _grid(self, index: Index, extents: Extents) -> Tensor:
+        """The index's value at each point of the loops."""
         span = index.span(extents)
         numbers = torch.arange(span.start, span.stop, device=self._device)
         grid, backwards = _strided(numbers, index._replace(offset=index.offset - span[0]), extents)
         return grid.flip(backwards)
 
     def _masked(self, primitive: Primitive, values: Tensor, fill: float) -> Tensor:
+        """Puts `fill` wherever a window lies in the padding."""
         for index, size in primitive.edges:
             positions = self._grid(index, primitive.extents)
             values = torch.where((positions >= 0) & (positions < size), values, fill)
@@ -121,7 +130,7 @@ class _Machine:
     def _lookup(self, primitive: Primitive) -> Tensor:
         (table, positions), extents = primitive.inputs, primitive.extents
         chosen = len(extents) - 1
-        rows = rows_at(self._mode, self.read(positions, extents), extents[chosen])
+        rows = checked_indices(self._mode, self.read(positions, extents), extents[chosen])
         first = self._grid(table.address.substituted({chosen: Index()}), extents)
         values = self.memory[table.buffer][first + dict(table.address.terms).get(chosen, 0) * rows]
         if primitive.padding_row is None:
@@ -135,7 +144,7 @@ class _Machine:
             (salt, *places), ratio = primitive.draw, operands[0]
             assert isinstance(ratio, float)
             samples, elements = (self._grid(index, extents).int() for index in places)
-            return c * survivors(self._mode, salt, ratio, samples, elements)
+            return c * dropout_mask(self._mode, salt, ratio, samples, elements)
         values = _FUNCTIONS[primitive.op](a, b, c)
         if primitive.standardises:
             negated_mean, inverse = (self.read(x, extents) for x in primitive.standardises[:2])
@@ -153,7 +162,8 @@ class _Machine:
 
 
 def _through_statistics(x: Tensor, scale: Tensor, negated_mean: Tensor, inverse: Tensor) -> Tensor:
-    """Zero, with the slope that x's own mean and deviation take from x * scale + offset."""
+    """A term whose value is zero. Its gradient is the part that x * scale + offset owes to the
+    dependence of the mean and the deviation on x."""
     axes = [axis for axis, size in enumerate(scale.shape) if size == 1]
     change, standard = x - x.detach(), ((x + negated_mean) * inverse).detach()
     spread = standard * (standard * change).mean(axes, keepdim=True)

@@ -1,4 +1,4 @@
-"""Time and memory between marks, on a CPU or a GPU."""
+"""Measures time and memory between marks, on a CPU or a GPU."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _MARK = "bapipe mark"
 
 
 class Clock:
-    """A GPU's marks are events in its stream, so that making one does not make the host wait."""
+    """On a GPU, a mark is an event in the current stream, so the host does not wait for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -28,7 +28,7 @@ class Clock:
             self._times.append(perf_counter())
 
     def seconds(self) -> list[float]:
-        """Of each mark, from the first."""
+        """The time of each mark, counted from the first."""
         if not self._events:
             return [now - self._times[0] for now in self._times]
         self._events[-1].synchronize()
@@ -36,14 +36,15 @@ class Clock:
 
 
 def prepare_profiler() -> None:
-    """From the main thread. It complains if its first start is on another, as under torchrun."""
-    with Memory(torch.device("cpu")).following():
+    """Starts torch's profiler once. Call it from the main thread: the profiler complains if its
+    first start is on another, as it would be under torchrun."""
+    with MemoryTracker(torch.device("cpu")).tracking():
         pass
 
 
-class Memory:
-    """Follows torch's own allocator. `peaks` has the most that was held before each mark and since
-    the one before it, beyond what was held at the start."""
+class MemoryTracker:
+    """Tracks torch's own allocator. For each mark, `peaks` has the most bytes that were held
+    since the mark before, beyond what was held at the start."""
 
     def __init__(self, device: torch.device) -> None:
         self.peaks: list[int] = []
@@ -58,7 +59,7 @@ class Memory:
                 pass
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         if self._on_gpu:
             self._start = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()

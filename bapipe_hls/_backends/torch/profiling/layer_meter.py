@@ -1,6 +1,8 @@
-"""Measures a run of layers on one rank, with marks between them in the passes that training runs.
+"""Measures consecutive layers on one rank, with marks between them in the passes that training
+runs.
 
-A layer that ran alone would find its weights in the cache, and pay for a call to autograd.
+Layers are not timed alone, since each would then find its weights in the cache and pay for a call
+to autograd.
 """
 
 import time
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from bapipe_hls._backends.torch.layers.call import Mode
 from bapipe_hls._backends.torch.passes import Tape
-from bapipe_hls._backends.torch.profiling.gauges import Clock, Memory
+from bapipe_hls._backends.torch.profiling.gauges import Clock, MemoryTracker
 from bapipe_hls._backends.torch.ranks.context import RankContext
 from bapipe_hls._backends.torch.spec import NetSpec
 from bapipe_hls._backends.torch.stage import Stage, Tensors
@@ -30,32 +32,44 @@ Table = NDArray[np.float64]  # with a column for each layer
 class Phase(IntEnum):
     FORWARD = 0
     BACKWARD = 1
-    INPUTS = 2  # the halves of a split backward pass
-    WEIGHTS = 3
+    INPUTS = 2  # the first half of a split backward pass
+    WEIGHTS = 3  # the second half
 
 
-class Figures(NamedTuple):
-    seconds: Table  # by phase
-    kept: Table
-    scratch: Table  # in a forward or a whole backward pass, and in each half of a split one
-    waiting: Table
+class LayerCosts(NamedTuple):
+    """For one micro-batch size. The last axis of each table has a place for each layer."""
+
+    seconds: Table  # a row for each Phase
+    kept_bytes: Table  # from the forward pass to the backward pass
+    scratch_bytes: Table  # during a forward pass, or a backward pass that is not split
+    halves_scratch_bytes: Table  # a row for each half of a split backward pass
+    waiting_bytes: Table  # between those halves
 
 
-class Reading(NamedTuple):
-    figures: dict[int, Figures]  # for each micro-batch size that fitted
+class LayerMeasurements(NamedTuple):
+    """What one rank has measured of some consecutive layers."""
+
+    costs: dict[int, LayerCosts]  # for each micro-batch size that fitted
     update_seconds: float
-    outputs: dict[str, Floats]  # of the largest
-    unkept: set[str]  # those of them that no layer so far keeps for its backward pass
+    outputs: dict[str, Floats]  # at the largest size; they are the next layers' inputs
+    unkept: set[str]  # the outputs that no layer so far keeps for its backward pass
 
 
-class _Saved(NamedTuple):
-    """The bytes that a forward pass leaves for the backward pass."""
+class _SavedBytes(NamedTuple):
+    """What a forward pass leaves for the backward pass."""
 
-    kept: Table  # by autograd, for the layer that made them
-    inherited: int  # of the inputs that no earlier layer keeps
+    kept: Table  # by autograd, charged to the layer that made each tensor
+    inherited: int  # the inputs that these layers keep, and that no earlier layer does
     waiting: Table  # between the halves of a split pass
-    waiting_inputs: Table  # the part of those that is the stage's input
+    waiting_inputs: Table  # the part of `waiting` that is the stage's input
     unkept: set[str]  # the outputs that nothing keeps
+
+
+class _Interval(NamedTuple):
+    """Whose work lies between two marks. It indexes a table with a row for each phase."""
+
+    phase: Phase
+    column: int
 
 
 def _address(x: Tensor) -> int:
@@ -63,12 +77,13 @@ def _address(x: Tensor) -> int:
 
 
 class _Trial:
-    """One micro-batch's passes. Each mark ends a stretch of one layer's work."""
+    """The passes of one micro-batch of one size. Each mark ends an interval of one layer's work."""
 
     def __init__(
         self, stage: Stage, inputs: Mapping[str, Floats], unkept: Container[str], samples: int
     ) -> None:
-        self._stage, self._mode = stage, Mode(True, stage.net.batch_statistics, True)
+        self._stage = stage
+        self._mode = Mode(training=True, batch_statistics=stage.net.batch_statistics, tracks=True)
         self._inputs = {
             x.name: torch.tensor(inputs[x.name][:samples], device=stage.device)
             for x in stage.entering
@@ -79,22 +94,20 @@ class _Trial:
         self.outputs = self._tape(False).forward(stage, self._mode, self._targets)
         self._upstream = {name: torch.ones_like(x) for name, x in self.outputs.items()}
         self._rounds: list[Table] = []
-        saved = self._saved(unkept)
-        scratch, kept = self._scratch(saved), saved.kept.copy()
-        kept[0] += saved.inherited
-        self._sizes, self.unkept = (kept, scratch, saved.waiting), saved.unkept
+        self.saved = self._saved_bytes(unkept)
+        self._scratch = self._scratch_bytes(self.saved)
 
     def _tape(self, splits: bool) -> Tape:
         return Tape(self._stage, self._inputs, splits)
 
-    def _run(self, splits: bool, mark: Callable[[], None]) -> list[tuple[Phase, int]]:
-        """Returns whose work each stretch was. The loss counts as the last layer's."""
-        layers, stretches, seen = self._stage.layers, [], set[object]()
+    def _run(self, splits: bool, mark: Callable[[], None]) -> list[_Interval]:
+        """Runs a forward and a backward pass. The loss counts as the last layer's work."""
+        layers, intervals, seen = self._stage.layers, [], set[object]()
         backward, running = Phase.INPUTS if splits else Phase.BACKWARD, layers[-1]
 
         def end(phase: Phase, position: int) -> None:
             mark()
-            stretches.append((phase, position - layers.start))
+            intervals.append(_Interval(phase, position - layers.start))
 
         def reached(position: int, _: object) -> None:
             nonlocal running
@@ -117,10 +130,11 @@ class _Trial:
         end(backward, running)
         for position in tape.weight_gradients():
             end(Phase.WEIGHTS, position)
-        return stretches
+        return intervals
 
     def time(self) -> None:
-        """The forward pass counts from the whole run only."""
+        """Times one round: a split pass and then a whole one. Only the latter's forward pass
+        counts."""
         table = np.zeros((len(Phase), len(self._stage.layers)))
         for splits in (True, False):
             clock, table[Phase.FORWARD] = Clock(self._stage.device), 0
@@ -128,7 +142,8 @@ class _Trial:
             np.add.at(table, places, np.diff(clock.seconds()))
         self._rounds.append(table)
 
-    def _saved(self, unkept: Container[str]) -> _Saved:
+    def _saved_bytes(self, unkept: Container[str]) -> _SavedBytes:
+        """Runs a forward pass, and counts each tensor that autograd saves once."""
         stage, position = self._stage, self._stage.layers.start
         lasting = (*stage.trained.values(), *stage.fixed.values(), *stage.pending.values())
         given = set(map(_address, self._inputs.values()))
@@ -162,25 +177,30 @@ class _Trial:
             self._tape(False).forward(stage, self._mode, self._targets, after_each)
         counted.difference_update(spare)
         passed_on = {x.name for x in stage.leaving if _address(alive[x.name]) not in counted}
-        return _Saved(kept, offered - sum(spare.values()), waiting, waiting_inputs, passed_on)
+        return _SavedBytes(kept, offered - sum(spare.values()), waiting, waiting_inputs, passed_on)
 
-    def _scratch(self, saved: _Saved) -> Table:
-        """The inputs were there before the passes, so no peak has them."""
+    def _scratch_bytes(self, saved: _SavedBytes) -> Table:
+        """Each layer's peak beyond what is saved: a row for a forward or whole backward pass,
+        and one for each half of a split pass. The inputs were allocated earlier, so no peak
+        includes them."""
         peaks, device = np.zeros((len(Phase), len(self._stage.layers))), self._stage.device
         for splits in (False, True):
             self._run(splits, lambda: None)  # the first pass also allocates what libraries keep
-            with (memory := Memory(device)).following():
+            with (memory := MemoryTracker(device)).tracking():
                 places = tuple(zip(*self._run(splits, memory.mark), strict=True))
             np.maximum.at(peaks, places, memory.peaks[1:])
         forward, whole, early, late = peaks
         kept, waiting = saved.kept.cumsum(), (saved.waiting - saved.waiting_inputs).cumsum()
-        early -= waiting[-1] - waiting  # of the layers that it has passed
+        early -= waiting[-1] - waiting  # what the later layers have left for the second half
         return np.maximum([np.maximum(forward, whole) - kept, early - kept, late - waiting], 0)
 
-    def figures(self) -> Figures:
-        """Each layer's median, scaled so that they add up to the median of the whole passes."""
+    def costs(self) -> LayerCosts:
+        """Each layer's time is its median, scaled so that the layers add up to the median pass."""
         each, whole = np.median(self._rounds, 0), np.median(np.sum(self._rounds, 2), 0)
-        return Figures(each * (whole / np.maximum(each.sum(1), 1e-12))[:, None], *self._sizes)
+        seconds = each * (whole / np.maximum(each.sum(1), 1e-12))[:, None]
+        kept = self.saved.kept.copy()
+        kept[0] += self.saved.inherited
+        return LayerCosts(seconds, kept, self._scratch[0], self._scratch[1:], self.saved.waiting)
 
 
 def _update_seconds(state: State, device: torch.device) -> float:
@@ -189,7 +209,7 @@ def _update_seconds(state: State, device: torch.device) -> float:
     clock.mark()
     state.clear()
     suspicion(state.gradients, device)
-    any_non_finite(state.update(0.0, 0.0, 1), device)
+    any_non_finite(state.update(lr=0.0, weight_decay=0.0, step=1), device)
     clock.mark()
     return clock.seconds()[-1]
 
@@ -204,10 +224,12 @@ def measure_layers(
     on_gpu: bool,
     seconds: float,
     unkept: Container[str] = (),
-) -> Reading:
-    """The sizes take turns for about `seconds`, so that a drift in speed touches all alike.
+) -> LayerMeasurements:
+    """Measures for about `seconds`. The sizes take turns, so that a drift in speed affects all
+    alike.
 
-    `unkept` is from the reading of the layers before. If these keep any, the first is charged.
+    `unkept` comes from measuring the layers before these. If these layers keep any of those
+    tensors, the first of them is charged for it.
     """
     stage = Stage(net, layers, context.device(on_gpu))
     state, trials, updates = State(stage), {}, []
@@ -225,9 +247,9 @@ def measure_layers(
             trial.time()
         updates.append(_update_seconds(state, stage.device))
     largest = trials[max(trials)] if trials else None
-    return Reading(
-        {samples: trial.figures() for samples, trial in trials.items()},
+    return LayerMeasurements(
+        {samples: trial.costs() for samples, trial in trials.items()},
         float(np.median(updates)),
         {name: x.cpu().numpy() for name, x in largest.outputs.items()} if largest else {},
-        largest.unkept if largest else set(),
+        largest.saved.unkept if largest else set(),
     )

@@ -1,4 +1,4 @@
-"""Measures what it costs ranks to talk, over the process groups that training uses."""
+"""Measures what communication costs the ranks, over the process groups that training uses."""
 
 import statistics
 import time
@@ -14,22 +14,23 @@ from bapipe_hls._cluster.cluster import Link
 
 _FIRST_BYTES, _MOST_BYTES = 2**16, 2**26
 _ENOUGH_SECONDS = 0.1  # for one message, so that neither latency nor a shaper's burst counts
-_PINGS, _REPEATS, _LOSS_REPEATS = 21, 3, 7
-_SQUARE, _CALM_PRODUCTS = 256, 60
+_PINGS, _REPEATS, _CONTENTION_REPEATS = 21, 3, 7
+_MATRIX_SIZE, _UNDISTURBED_PRODUCTS = 256, 60
 
 
 def _round_trip(
     context: RankContext, first: int, size: int, both_ways: bool, repeats: int, nccl: bool
 ) -> float:
-    """The median time from a message's start until an answer has come to say that it arrived."""
-    wire, own = context.device(nccl), context.rank.number
-    groups = edge_groups(context, context.rank.total, wire)
+    """The median time from the start of a message, from rank `first` to the next, until an
+    answer says that it has arrived."""
+    device, own = context.device(nccl), context.rank.number
+    groups = edge_groups(context, context.rank.world_size, device)
     if own not in (first, first + 1):
         return 0.0
     other, leads, times = 2 * first + 1 - own, own == first, []
     outward, inward = groups[own, other], groups[other, own]
-    sent, got = torch.zeros(2, size // 4, device=wire)
-    token = torch.zeros(1, device=wire)
+    sent, got = torch.zeros(2, size // 4, device=device)
+    token = torch.zeros(1, device=device)
     for _ in range(repeats + 1):  # the first also waits for the other rank to start
         start = time.perf_counter()
         works = [distributed.irecv(got, other, inward)] if both_ways or not leads else []
@@ -46,7 +47,8 @@ def _round_trip(
 
 
 def measure_link(ranks: Ranks, names: Sequence[str], first: int, nccl: bool) -> Link:
-    """From that rank to the next. It is half duplex if that describes it better than full."""
+    """The link from rank `first` to the next. It counts as half duplex if sending both ways at
+    once takes 1.5 times as long as one way, or more."""
 
     def seconds(size: int, repeats: int, both_ways: bool = False) -> float:
         task = partial(
@@ -61,10 +63,10 @@ def measure_link(ranks: Ranks, names: Sequence[str], first: int, nccl: bool) -> 
     return Link(rate=size / max(one - ping, one / 2), latency=ping / 2, full_duplex=two < 1.5 * one)
 
 
-def _lost_seconds(context: RankContext, size: int) -> float:
-    """How much less arithmetic gets done while the ranks sum that many bytes."""
-    group = context.group("all", range(context.rank.total), nccl=False)
-    message, square = torch.zeros(size // 4), torch.ones(_SQUARE, _SQUARE)
+def _contention_seconds(context: RankContext, size: int) -> float:
+    """How many seconds of arithmetic a rank loses while the ranks all-reduce `size` bytes."""
+    group = context.process_group("all", range(context.rank.world_size), nccl=False)
+    message, square = torch.zeros(size // 4), torch.ones(_MATRIX_SIZE, _MATRIX_SIZE)
     losses = []
 
     def products(until: Callable[[int], bool]) -> tuple[int, float]:
@@ -73,14 +75,14 @@ def _lost_seconds(context: RankContext, size: int) -> float:
             torch.mm(square, square)
         return count - 1, time.perf_counter() - start
 
-    for _ in range(_LOSS_REPEATS):
+    for _ in range(_CONTENTION_REPEATS):
         distributed.barrier(group)
-        calm_count, calm = products(lambda count: count > _CALM_PRODUCTS)
+        undisturbed_count, undisturbed = products(lambda count: count > _UNDISTURBED_PRODUCTS)
         distributed.barrier(group)
         work = distributed.all_reduce(message, group=group, async_op=True)
         count, seconds = products(partial(_has_ended, work))
         work.wait()
-        losses.append(seconds - count * calm / calm_count)
+        losses.append(seconds - count * undisturbed / undisturbed_count)
     return max(statistics.median(losses), 0.0)
 
 
@@ -88,12 +90,12 @@ def _has_ended(work: distributed.Work, _count: int) -> bool:
     return work.is_completed()
 
 
-def measure_loss(ranks: Ranks, names: Sequence[str], links: Sequence[Link]) -> list[float]:
-    """For each rank on a CPU, whose cores also drive the network: the seconds lost to a byte."""
+def measure_contention(ranks: Ranks, names: Sequence[str], links: Sequence[Link]) -> list[float]:
+    """A CPU's cores also drive the network. Returns each rank's lost seconds for a byte moved."""
     size = min(
         _MOST_BYTES // 4, max(_FIRST_BYTES, int(min(x.rate for x in links) * _ENOUGH_SECONDS))
     )
-    task, moved = partial(_lost_seconds, size=size), 4 * (1 - 1 / ranks.total) * size
+    task, moved = partial(_contention_seconds, size=size), 4 * (1 - 1 / ranks.world_size) * size
     return [x / moved for x in ranks.run(lambda _: task, names, "compute during an all-reduce")]
 
 
@@ -102,7 +104,7 @@ def _nothing(_: RankContext) -> None:
 
 
 def measure_control(ranks: Ranks, names: Sequence[str]) -> float:
-    """A step calls on the ranks twice: for the gradients, and then for the update."""
+    """What a step spends on sending tasks. It sends two: for the gradients, and for the update."""
     times = []
     for _ in range(_PINGS):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Measures a model on every rank of a run at once, as they would share a machine in training."""
+"""Measures a model on all the ranks of a run at once, since in training they share machines too."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +11,19 @@ import torch
 
 from bapipe_hls._backends.torch.copies import weights_of
 from bapipe_hls._backends.torch.profiling.gauges import prepare_profiler
-from bapipe_hls._backends.torch.profiling.layer_meter import Reading, measure_layers
+from bapipe_hls._backends.torch.profiling.layer_meter import (
+    LayerCosts,
+    LayerMeasurements,
+    Phase,
+    measure_layers,
+)
 from bapipe_hls._backends.torch.profiling.link_meter import (
+    measure_contention,
     measure_control,
     measure_link,
-    measure_loss,
 )
-from bapipe_hls._backends.torch.ranks.context import RankContext, Ranks
-from bapipe_hls._backends.torch.ranks.launch import gpu_choices, ranks_for
+from bapipe_hls._backends.torch.ranks.context import Gpu, RankContext, Ranks
+from bapipe_hls._backends.torch.ranks.launch import choose_gpus, open_ranks
 from bapipe_hls._backends.torch.spec import NetSpec, net_spec
 from bapipe_hls._cluster.board import Device, Processor
 from bapipe_hls._cluster.catalogue import known_devices
@@ -37,36 +42,35 @@ _COPIES = 4  # of a trained weight, at the most: itself, its gradient and Adam's
 _MEMORY_SHARE = 0.25  # for the layers that are measured together; the estimate leaves scratch out
 
 
-def _own_gpu(context: RankContext) -> tuple[str, int] | None:
-    """Its name and its bytes of memory."""
-    if not context.gpus()[0]:
+def _own_gpu(context: RankContext) -> Gpu | None:
+    if not (count := context.machine().gpus):
         return None
-    gpu = torch.cuda.get_device_properties(context.rank.on_host % context.gpus()[0])
-    return gpu.name, gpu.total_memory
+    gpu = torch.cuda.get_device_properties(context.rank.local_number % count)
+    return Gpu(gpu.name, gpu.total_memory)
 
 
-def _device_of(gpu: tuple[str, int] | None) -> Device:
-    """A GPU that has no file here gets one's figures, of which only its memory is ever read."""
+def _device_of(gpu: Gpu | None) -> Device:
+    """A GPU borrows the V100's description. Only its name and its memory are ever read."""
     if gpu is None:
         return known_devices()["cpu"]
-    words = re.findall(r"[a-z0-9]+", gpu[0].lower())
+    words = re.findall(r"[a-z0-9]+", gpu.name.lower())
     known = (x for x in words if isinstance(known_devices().get(x), Processor))
     like = known_devices()["v100"]
-    memory = like.memory.model_copy(update={"bytes": gpu[1]})
+    memory = like.memory.model_copy(update={"bytes": gpu.memory_bytes})
     return like.model_copy(update={"name": next(known, "-".join(words)), "memory": memory})
 
 
-def _free(_: RankContext) -> None:
+def _empty_cache(_: RankContext) -> None:
     torch.cuda.empty_cache()
 
 
 @contextmanager
-def _ranks(total: int) -> Iterator[Ranks]:
-    ranks = ranks_for(total)
+def _ranks(world_size: int) -> Iterator[Ranks]:
+    ranks = open_ranks(world_size)
     try:
         yield ranks
     finally:
-        ranks.close(_free)
+        ranks.close(_empty_cache)
 
 
 def measure(
@@ -78,47 +82,55 @@ def measure(
     autocast: bool = False,
     seconds: float = 10.0,
 ) -> Measurements:
-    """With no cluster, on the device of this process or of each that torchrun has started."""
-    net, total = net_spec(graph, recipe, autocast), len(cluster.devices) if cluster else 0
-    total = total or own_rank().total
-    names = [f"rank {rank}" for rank in range(total)]
+    """Measures every layer and link. Without a cluster, it uses this process's device, or those
+    of the processes that torchrun has started."""
+    net = net_spec(graph, recipe, autocast)
+    world_size = len(cluster.devices) if cluster else own_rank().world_size
+    names = [f"rank {rank}" for rank in range(world_size)]
     prepare_profiler()
-    with _ranks(total) as ranks:
+    with _ranks(world_size) as ranks:
         if cluster is None:
             found = map(_device_of, ranks.run(lambda _: _own_gpu, names, "name its device"))
-            cluster = Cluster(tuple(found), (None,) * (total - 1), (None,) * total)
+            cluster = Cluster(tuple(found), (None,) * (world_size - 1), (None,) * world_size)
         devices = [site.processor for site in cluster.sites]
-        on_gpus = gpu_choices(ranks, names, [x.name != "cpu" for x in devices], insists=True)
+        on_gpus = choose_gpus(ranks, names, [x.name != "cpu" for x in devices], required=True)
         sizes = _sizes(graph, net, recipe, cluster, micro_batches)
         budget = _MEMORY_SHARE * min(x.memory.bytes for x in devices)
         largest = max(x.kept_bytes for x in estimated(graph, devices[:1], 1).nodes)
         sizes = [n for n in sizes if n * largest <= budget] or sizes[:1]
         estimate = estimated(graph, devices[:1], max(sizes))
-        windows = list(_windows(estimate, budget))
+        groups = list(_layer_groups(estimate, budget))
         random, values = np.random.default_rng(0), graph.values()
-        inputs = {name: _made_up(port, max(sizes), random) for name, port in graph.inputs.items()}
-        readings, unkept = [], set[str]()
-        for layers in windows:
+        inputs = {
+            name: _random_input(port, max(sizes), random) for name, port in graph.inputs.items()
+        }
+        measured, unkept = [], set[str]()
+        for layers in groups:
             own = {name: values[name] for x in weights_of(net, layers) for name in x.names}
             task = partial(measure_layers, net=net, layers=layers, values=own, inputs=inputs)
-            task = partial(task, sizes=sizes, seconds=seconds / len(windows), unkept=unkept)
+            task = partial(task, sizes=sizes, seconds=seconds / len(groups), unkept=unkept)
             what = f"measure layers {layers} of model {digest[:16]} at {sizes} samples"
             tasks = [partial(task, on_gpu=on_gpu) for on_gpu in on_gpus]
-            readings.append(ranks.run(tasks.__getitem__, names, what))
-            sizes = [n for n in sizes if all(n in x.figures for x in readings[-1])]
+            measured.append(ranks.run(tasks.__getitem__, names, what))
+            sizes = [n for n in sizes if all(n in x.costs for x in measured[-1])]
             if not sizes:
                 raise InputError(
                     f"The layer {net.layers[layers.start].name!r} or one soon after it does not "
                     "fit in the GPU's memory. Use smaller micro-batches."
                 )
-            inputs, unkept = readings[-1][0].outputs, readings[-1][0].unkept
-        links = [measure_link(ranks, names, first, all(on_gpus)) for first in range(total - 1)]
+            inputs, unkept = measured[-1][0].outputs, measured[-1][0].unkept
+        links = [measure_link(ranks, names, first, all(on_gpus)) for first in range(world_size - 1)]
         control = measure_control(ranks, names)
-        losses = measure_loss(ranks, names, links) if links and not any(on_gpus) else [0.0]
-    by_device: dict[str, list[Sequence[Reading]]] = {}
-    for device, by_window in zip(devices, zip(*readings, strict=True), strict=True):
-        by_device.setdefault(device.name, []).append(by_window)
-    overheads = {"control_seconds": _rounded(control), "seconds_per_byte": _rounded(fmean(losses))}
+        contention = (
+            measure_contention(ranks, names, links) if links and not any(on_gpus) else [0.0]
+        )
+    by_device: dict[str, list[Sequence[LayerMeasurements]]] = {}
+    for device, by_group in zip(devices, zip(*measured, strict=True), strict=True):
+        by_device.setdefault(device.name, []).append(by_group)
+    overheads = {
+        "control_seconds": _rounded(control),
+        "seconds_per_byte": _rounded(fmean(contention)),
+    }
     runs = _runs(by_device, sizes, estimate, recipe.optimizer)
     return Measurements(
         format="bapipe-profile",
@@ -132,7 +144,8 @@ def measure(
 def _sizes(
     graph: Graph, net: NetSpec, recipe: Recipe, cluster: Cluster, counts: Sequence[int]
 ) -> list[int]:
-    """Those that the planner would try, and every half of the batch for other clusters' sake."""
+    """The micro-batch sizes to measure: those that the planner would try on this cluster, and
+    the batch halved repeatedly, for other clusters."""
     forced: Sequence[int | None] = list(counts) or [None]
     sizes = {n for x in forced for n in micro_batch_sizes(graph, recipe, x, (), cluster)}
     half = recipe.batch
@@ -142,8 +155,9 @@ def _sizes(
     return sorted(sizes)
 
 
-def _windows(estimate: Profile, budget: float) -> Iterator[range]:
-    """A model that needs a pipeline is measured in runs of layers that one device can hold."""
+def _layer_groups(estimate: Profile, budget: float) -> Iterator[range]:
+    """Cuts the model into groups of consecutive layers that one device can hold while it
+    measures."""
     first, used = 0, 0.0
     for position, node in enumerate(estimate.nodes):
         needs = _COPIES * node.trained_bytes + node.frozen_bytes + node.kept_bytes
@@ -154,7 +168,7 @@ def _windows(estimate: Profile, budget: float) -> Iterator[range]:
     yield range(first, len(estimate.nodes))
 
 
-def _made_up(port: Port, samples: int, random: np.random.Generator) -> Floats:
+def _random_input(port: Port, samples: int, random: np.random.Generator) -> Floats:
     shape = (samples, *port.shape)
     if port.whole:
         return random.integers(port.limit or 2, size=shape).astype(np.float32)
@@ -165,30 +179,41 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
+def _joined(groups: Sequence[LayerCosts]) -> LayerCosts:
+    return LayerCosts(*(np.concatenate(tables, -1) for tables in zip(*groups, strict=True)))
+
+
+def _mean(by_rank: Sequence[LayerCosts]) -> LayerCosts:
+    return LayerCosts(*(np.mean(tables, 0) for tables in zip(*by_rank, strict=True)))
+
+
+def _record(costs: LayerCosts, layer: int) -> LayerRecord:
+    seconds = list(map(_rounded, costs.seconds[:, layer]))
+    first_half, second_half = map(round, costs.halves_scratch_bytes[:, layer])
+    return LayerRecord(
+        forward_seconds=seconds[Phase.FORWARD],
+        backward_seconds=seconds[Phase.BACKWARD],
+        halves_seconds=(seconds[Phase.INPUTS], seconds[Phase.WEIGHTS]),
+        kept_bytes=round(costs.kept_bytes[layer]),
+        scratch_bytes=round(costs.scratch_bytes[layer]),
+        halves_scratch_bytes=(first_half, second_half),
+        waiting_bytes=round(costs.waiting_bytes[layer]),
+    )
+
+
 def _runs(
-    by_device: Mapping[str, Sequence[Sequence[Reading]]],
+    by_device: Mapping[str, Sequence[Sequence[LayerMeasurements]]],
     sizes: Sequence[int],
     estimate: Profile,
     optimizer: str,
 ) -> Iterator[Run]:
-    """Ranks on one kind of device give their mean."""
+    """A record for each kind of device and each size. It is the mean over the ranks of that
+    kind."""
     traffic = update_traffic(sum(node.trained_bytes for node in estimate.nodes), optimizer)
     for device, by_rank in by_device.items():
         update = np.mean([sum(x.update_seconds for x in own) for own in by_rank])
         for samples in sizes:
-            tables = [np.hstack([np.vstack(x.figures[samples]) for x in own]) for own in by_rank]
-            layers = {}
-            for node, column in zip(estimate.nodes, np.mean(tables, 0).T, strict=True):
-                forward, backward, inputs, weights = map(_rounded, column[:4])
-                kept, scratch, early, late, waiting = map(round, column[4:])
-                layers[node.name] = LayerRecord(
-                    forward_seconds=forward,
-                    backward_seconds=backward,
-                    halves_seconds=(inputs, weights),
-                    kept_bytes=kept,
-                    scratch_bytes=scratch,
-                    halves_scratch_bytes=(early, late),
-                    waiting_bytes=waiting,
-                )
+            costs = _mean([_joined([x.costs[samples] for x in own]) for own in by_rank])
+            layers = {node.name: _record(costs, i) for i, node in enumerate(estimate.nodes)}
             rate = _rounded(traffic / update) or None
             yield Run(device=device, samples=samples, update_bytes_per_second=rate, layers=layers)

@@ -1,4 +1,4 @@
-"""One process among the ranks of a run: its device, its process groups, and what it holds."""
+"""What all ways of starting ranks have in common: a rank's context, its tasks, and heartbeats."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import distributed
@@ -17,32 +17,50 @@ from bapipe_hls._executor.peers import Rank
 T = TypeVar("T")
 
 
+class Machine(NamedTuple):
+    """What a rank's machine has."""
+
+    gpus: int
+    ranks: int
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory_bytes: int
+
+
 @dataclass
 class RankContext:
-    """It lasts as long as its process, and serves any number of plans in turn."""
+    """A rank's device and process groups. It lasts as long as its process, and serves any number
+    of plans in turn."""
 
     rank: Rank
-    held: dict[int, Any] = field(default_factory=dict)  # from one task to the next
+    kept: dict[int, Any] = field(default_factory=dict)  # what one task leaves for the next
     _groups: dict[tuple[Hashable, tuple[int, ...], bool], distributed.ProcessGroup] = field(
         default_factory=dict
     )
 
-    def gpus(self) -> tuple[int, int]:
-        """How many this machine has, and how many ranks."""
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.rank.on_host + 1))
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0, ranks
+    def machine(self) -> Machine:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.rank.local_number + 1))
+        return Machine(torch.cuda.device_count() if torch.cuda.is_available() else 0, ranks)
 
     def device(self, on_gpu: bool) -> torch.device:
+        """Selects this rank's GPU and returns it, or else returns the CPU."""
         if not on_gpu:
             return torch.device("cpu")
-        torch.cuda.set_device(self.rank.on_host)
+        torch.cuda.set_device(self.rank.local_number)
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32, as on the other backends
         # cuDNN wants an LSTM's weights in one block, and copies them into one for each call.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
-        return torch.device("cuda", self.rank.on_host)
+        return torch.device("cuda", self.rank.local_number)
 
-    def group(self, name: Hashable, ranks: Sequence[int], nccl: bool) -> distributed.ProcessGroup:
-        """Every rank must ask for every group, in the same order, whether it is in it or not."""
+    def process_group(
+        self, name: Hashable, ranks: Sequence[int], nccl: bool
+    ) -> distributed.ProcessGroup:
+        """Makes a group, or returns the one that was made before.
+
+        Every rank must ask for every group, in the same order, whether it is a member or not.
+        """
         if (key := (name, tuple(ranks), nccl)) not in self._groups:
             self._groups[key] = distributed.new_group(
                 sorted(ranks), backend="nccl" if nccl else "gloo"
@@ -63,59 +81,68 @@ class Ranks(Protocol):
     """The processes of a run, whoever started them."""
 
     @property
-    def total(self) -> int: ...
+    def world_size(self) -> int: ...
 
     @property
     def writes_files(self) -> bool: ...
 
     def run(self, task_for: Callable[[int], Task[T]], names: Sequence[str], what: str) -> list[T]:
-        """Each rank's result of its task. A rank that fails is called by its name in `names`.
+        """Runs `task_for(rank)` on each rank, and returns the results in order of rank.
 
-        `what` describes the call. Ranks that each run the user's program must agree on it. A
-        result may cross the network, so it is made only of what `wire.py` can carry.
+        An error calls a rank by its name in `names`. `what` describes the call: ranks that each run
+        the user's program must agree on it. A result may cross the network, so it may hold only
+        what `torchrun.encode_result` takes.
         """
 
-    def close(self, freeing: Task[None] | None = None) -> None:
-        """Ranks that live on run `freeing` instead, each without waiting for the others."""
+    def close(self, cleanup: Task[None] | None = None) -> None:
+        """Ends the ranks. Ranks that outlive the run instead run `cleanup`, each without waiting
+        for the others."""
 
 
-BEAT_SECONDS = 0.25
-PATIENCE = "BAPIPE_RANK_SILENCE"
-_LEAST_SECONDS, _USUAL_SECONDS = 2, 20
+HEARTBEAT_SECONDS = 0.25
+SILENCE_VARIABLE = "BAPIPE_RANK_SILENCE"
+_LEAST_SECONDS, _DEFAULT_SECONDS = 2, 20
 
 
-def patience_seconds() -> float:
-    text = os.environ.get(PATIENCE) or str(_USUAL_SECONDS)
+def silence_limit_seconds() -> float:
+    """How long a rank may send no heartbeat before it counts as dead."""
+    text = os.environ.get(SILENCE_VARIABLE) or str(_DEFAULT_SECONDS)
     try:
         seconds = float(text)
     except ValueError:
         seconds = math.nan
     if not seconds >= _LEAST_SECONDS:
-        raise InputError(f"{PATIENCE} must be {_LEAST_SECONDS} or more seconds, not {text!r}.")
+        raise InputError(
+            f"{SILENCE_VARIABLE} must be {_LEAST_SECONDS} or more seconds, not {text!r}."
+        )
     return seconds
 
 
-def silence(who: str, seconds: float) -> str:
+def silence_message(who: str, seconds: float) -> str:
     return (
         f"Nothing has been heard from {who} for {seconds:g} s: its process has ended, is stopped "
-        f"or cannot be reached. If its machine is only slow, set {PATIENCE} to more seconds."
+        f"or cannot be reached. If its machine is only slow, set {SILENCE_VARIABLE} to more "
+        "seconds."
     )
 
 
 def silent_ranks(
     futures: Sequence[Future[Any]], beats: Callable[[], Sequence[object]], seconds: float
 ) -> list[int]:
-    """Waits until all are done or one has failed; or else returns the ranks whose beats stopped.
+    """Waits until all the futures are done or one has failed, and then returns nothing. If
+    heartbeats stop for `seconds` before that, it returns the silent ranks.
 
-    It counts its own looks and not the time, so a whole run can be suspended and then go on.
+    It counts its own polls and not the time, so a whole run can be suspended and then resumed.
     """
     last, quiet = list(beats()), [0.0] * len(beats())
     while True:
-        done, waiting = wait(futures, BEAT_SECONDS, FIRST_EXCEPTION)
+        done, waiting = wait(futures, HEARTBEAT_SECONDS, FIRST_EXCEPTION)
         if not waiting or any(future.exception() for future in done):
             return []
         now = list(beats())
-        quiet = [(q + BEAT_SECONDS) * (a == b) for q, a, b in zip(quiet, last, now, strict=True)]
+        quiet = [
+            (q + HEARTBEAT_SECONDS) * (a == b) for q, a, b in zip(quiet, last, now, strict=True)
+        ]
         if max(quiet) >= seconds:
             return [rank for rank, own in enumerate(quiet) if own >= seconds / 2]
         last = now

@@ -1,4 +1,7 @@
-"""Messages between the hosts of a run under torchrun, over gloo."""
+"""Messages between the processes of a run under torchrun, over gloo.
+
+The xrt backend sends activations between hosts this way, and torch's ranks gather their results.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,31 +32,33 @@ def _join(seconds: float) -> bool:
 
 
 @contextmanager
-def _explained(whom: str) -> Iterator[None]:
+def _explained(peer: str) -> Iterator[None]:
+    """Turns a failure of torch.distributed into an error that names the other end."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
         raise RunError(
-            f"Process {own_rank().number} could not reach {whom}. See what the other processes "
+            f"Process {own_rank().number} could not reach {peer}. See what the other processes "
             f"printed, and check the network between the hosts. torch said: {error}"
         ) from None
 
 
 class DistributedLink:
-    """Between two processes. A send never blocks, and no wait is longer than `seconds`."""
+    """One direction between two processes. A send never blocks, and no wait is longer than
+    `seconds`. Each message goes after its length."""
 
     def __init__(
-        self, group: distributed.ProcessGroup, rank: int, whom: str, tag: int, seconds: float
+        self, group: distributed.ProcessGroup, rank: int, peer: str, tag: int, seconds: float
     ) -> None:
         self._group, self._rank, self._tag = group, rank, tag
-        self._wait, self._whom = timedelta(seconds=seconds), whom
+        self._timeout, self._peer = timedelta(seconds=seconds), peer
         self._sending: list[distributed.Work] = []
 
     def _send(self, tensor: torch.Tensor) -> None:
         self._sending.append(self._group.send([tensor], self._rank, self._tag))
 
     def send(self, message: Array) -> None:
-        with _explained(self._whom):
+        with _explained(self._peer):
             self._send(torch.tensor([message.size]))
             if message.size:
                 self._send(torch.from_numpy(message))
@@ -66,14 +71,16 @@ class DistributedLink:
 
     def _filled(self, array: Array) -> Array:
         if array.size:
-            with _explained(self._whom):
-                self._group.recv([torch.from_numpy(array)], self._rank, self._tag).wait(self._wait)
+            with _explained(self._peer):
+                self._group.recv([torch.from_numpy(array)], self._rank, self._tag).wait(
+                    self._timeout
+                )
         return array
 
     def flush(self) -> None:
-        with _explained(self._whom):
+        with _explained(self._peer):
             while self._sending:
-                self._sending.pop(0).wait(self._wait)
+                self._sending.pop(0).wait(self._timeout)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the other process has gone already
@@ -81,9 +88,10 @@ class DistributedLink:
 
 
 class TorchrunPeers:
-    """Joining and the first exchange may take `start_seconds`, and any later wait `seconds`.
+    """The other processes, in a process group of their own.
 
-    `names` says what each process runs.
+    Joining and the first exchange may take `start_seconds`, and any later wait `seconds`. `names`
+    says what each process runs, for errors.
     """
 
     def __init__(self, start_seconds: float, seconds: float, names: Sequence[str] = ()) -> None:
@@ -94,17 +102,17 @@ class TorchrunPeers:
             limit = timedelta(seconds=start_seconds)
             self._group = distributed.new_group(backend="gloo", timeout=limit)
 
-    def _whom(self, rank: int) -> str:
+    def _peer(self, rank: int) -> str:
         return f"process {rank}{self._notes.get(rank, '')}"
 
     def link(self, rank: int, tag: int) -> DistributedLink:
         own_tag = _EXCHANGE_TAG + 1 + tag
-        return DistributedLink(self._group, rank, self._whom(rank), own_tag, self._seconds)
+        return DistributedLink(self._group, rank, self._peer(rank), own_tag, self._seconds)
 
     def exchange(self, content: bytes) -> list[bytes]:
-        """Pair by pair, not as a collective, so that an error can name who is missing."""
+        """It goes pair by pair, not as a collective, so that an error can name who is missing."""
         wait, self._exchange_seconds = timedelta(seconds=self._exchange_seconds), self._seconds
-        others = [rank for rank in range(self.rank.total) if rank != self.rank.number]
+        others = [rank for rank in range(self.rank.world_size) if rank != self.rank.number]
         whole = len(content).to_bytes(_LENGTH_BYTES) + content
         first = whole[:_FRAME_BYTES].ljust(_FRAME_BYTES)
         frames = self._swap(first, dict.fromkeys(others, _FRAME_BYTES), wait)
@@ -114,21 +122,21 @@ class TorchrunPeers:
         sizes = {rank: max(end - _FRAME_BYTES, 0) for rank, end in ends.items()}
         rests = self._swap(whole[_FRAME_BYTES:], sizes, wait)
         found = {x: (frames[x] + rests[x])[_LENGTH_BYTES : ends[x]] for x in others}
-        return [found.get(rank, content) for rank in range(self.rank.total)]
+        return [found.get(rank, content) for rank in range(self.rank.world_size)]
 
     def _swap(self, content: bytes, sizes: dict[int, int], wait: timedelta) -> dict[int, bytes]:
-        """Sends it to each of those ranks, and takes that many bytes from each."""
+        """Sends `content` to each rank in `sizes`, and receives that many bytes from each."""
         sent = torch.from_numpy(np.frombuffer(bytearray(content), np.uint8))
         got, works = {rank: np.empty(size, np.uint8) for rank, size in sizes.items()}, []
         for rank, array in got.items():
-            with _explained(self._whom(rank)):
+            with _explained(self._peer(rank)):
                 if array.size:
                     tensors = [torch.from_numpy(array)]
                     works.append((rank, self._group.recv(tensors, rank, _EXCHANGE_TAG)))
                 if content:
                     works.append((rank, self._group.send([sent], rank, _EXCHANGE_TAG)))
         for rank, work in works:
-            with _explained(self._whom(rank)):
+            with _explained(self._peer(rank)):
                 work.wait(wait)
         return {rank: array.tobytes() for rank, array in got.items()}
 

@@ -10,37 +10,43 @@ from bapipe_hls._backends.torch.ranks.torchrun import TorchrunRanks
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.peers import own_rank
 
-_torchrun = cache(TorchrunRanks)
+_torchrun_ranks = cache(TorchrunRanks)  # a process joins the others only once
 
 
-def ranks_for(total: int) -> Ranks:
-    started = own_rank().total
+def open_ranks(world_size: int) -> Ranks:
+    """The ranks that torchrun has started, or else new ones on this machine."""
+    started = own_rank().world_size
     if started == 1:
-        return LocalRanks(total)
-    if started != total:
+        return LocalRanks(world_size)
+    if started != world_size:
         raise InputError(
-            f"This run needs {total} process(es), one for each stage, but torchrun started "
+            f"This run needs {world_size} process(es), one for each stage, but torchrun started "
             f"{started}. Change --nproc-per-node or --nnodes, or plan with --stages {started}."
         )
-    return _torchrun()
+    return _torchrun_ranks()
 
 
-def gpu_choices(
-    ranks: Ranks, names: Sequence[str], wishes: Sequence[bool | None], insists: bool = False
+def choose_gpus(
+    ranks: Ranks, names: Sequence[str], wanted: Sequence[bool | None], required: bool = False
 ) -> list[bool]:
-    """Whether each rank uses a GPU. One with no wish does if its machine has one for each rank."""
-    counts, choices = ranks.run(lambda _: RankContext.gpus, names, "count its GPUs"), []
-    for name, wish, (gpus, needed) in zip(names, wishes, counts, strict=True):
-        if wish and 0 < gpus < needed:
+    """Whether each rank uses a GPU.
+
+    Where `wanted` is None, a rank uses one if its machine has enough for all its ranks. A rank that
+    wants a GPU and finds none runs on the CPU with a warning, unless GPUs are `required`.
+    """
+    machines = ranks.run(lambda _: RankContext.machine, names, "count its GPUs")
+    choices, lacking = [], []
+    for name, wants, machine in zip(names, wanted, machines, strict=True):
+        if wants and 0 < machine.gpus < machine.ranks:
             raise InputError(
-                f"The machine of {name} has {gpus} GPU(s) for {needed} processes. Plan for fewer, "
-                "or spread the run over more machines with torchrun."
+                f"The machine of {name} has {machine.gpus} GPU(s) for {machine.ranks} processes. "
+                "Plan for fewer, or spread the run over more machines with torchrun."
             )
-        choices.append(wish is not False and gpus >= needed)
-    if lacking := [
-        x for x, wish, has in zip(names, wishes, choices, strict=True) if wish and not has
-    ]:
-        if insists:
+        choices.append(wants is not False and machine.gpus >= machine.ranks)
+        if wants and not machine.gpus:
+            lacking.append(name)
+    if lacking:
+        if required:
             raise InputError(
                 f"Torch finds no GPU for {lacking[0]}. Run this where the GPUs are, or use a "
                 "cluster of cpu devices."

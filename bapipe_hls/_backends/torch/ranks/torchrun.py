@@ -1,10 +1,12 @@
 """The ranks of a run under torchrun, each of which runs the user's program.
 
-A task runs on a thread of its own. The program's thread watches the others' heartbeats meanwhile,
-so it can still raise an error when the task waits for a rank that will never answer.
+A task runs on a thread of its own. Meanwhile the program's thread watches the other ranks'
+heartbeats, so it can still raise an error when the task waits for a rank that will never answer.
 """
 
 import atexit
+import io
+import json
 import secrets
 import threading
 import time
@@ -13,34 +15,41 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import numpy as np
+from numpy.lib.format import read_array, write_array
 from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, Store  # as `distributed` has them, but typed
 from torch.distributed.rendezvous import rendezvous
 
+from bapipe_hls._backends.torch.profiling.layer_meter import LayerCosts, LayerMeasurements
 from bapipe_hls._backends.torch.ranks.context import (
-    BEAT_SECONDS,
+    HEARTBEAT_SECONDS,
+    Gpu,
+    Machine,
     RankContext,
     T,
     Task,
-    patience_seconds,
-    silence,
+    silence_limit_seconds,
+    silence_message,
     silent_ranks,
 )
 from bapipe_hls._backends.torch.ranks.host_links import TorchrunPeers
-from bapipe_hls._backends.torch.ranks.wire import decoded, encoded
+from bapipe_hls._backends.torch.runner import Outcome
 from bapipe_hls._errors import InputError, RunError
 from bapipe_hls._executor.peers import Rank, own_rank
 from bapipe_hls._executor.task_thread import TaskThread
+from bapipe_hls._graph.weights import Part, Weight
 
 _JOIN_SECONDS = 600
 _WAIT_SECONDS = 24 * 3600  # for a rank that is alive, and whose program is busy with something else
-_INQUEST_SECONDS = 2  # after an error, to see whether a rank's death has caused it
-_VERDICT = "verdict"
+_SETTLE_SECONDS = 2  # to wait after an error, in case a rank's death has caused it
+_FIRST_FAILURE = "first failure"
 
 
-def _looks(missing: str) -> Iterator[None]:
+def _polls(missing: str) -> Iterator[None]:
+    """Yields every 20 ms, and fails once the time for joining has run out."""
     for _ in range(_JOIN_SECONDS * 50):
         yield
         time.sleep(0.02)
@@ -48,17 +57,20 @@ def _looks(missing: str) -> Iterator[None]:
 
 
 def _fresh_store(rank: Rank) -> Store:
-    """Torchrun's store outlives a restart, and still has the addresses of the ranks that died. So
-    rank 0 draws a new prefix, and gives it to each rank in answer to a token that is new too."""
+    """A part of torchrun's store that no earlier attempt has written to.
+
+    The store outlives a restart, and still has the addresses of the ranks that died. So rank 0
+    draws a new prefix, and gives it to each rank in answer to a token that is new too.
+    """
     shared, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS)))
     store, token = PrefixStore("bapipe", shared), secrets.token_hex(8)
     if rank.number:
         store.set(f"hello {rank.number}", token)
-        next(True for _ in _looks("Rank 0") if store.check([f"answer {token}"]))
+        next(True for _ in _polls("Rank 0") if store.check([f"answer {token}"]))
         token = store.get(f"answer {token}").decode()
         store.set(f"{token} reached {rank.number}", "")
-    for other in range(1, rank.total) if rank.number == 0 else ():
-        for _ in _looks(f"Rank {other}"):
+    for other in range(1, rank.world_size) if rank.number == 0 else ():
+        for _ in _polls(f"Rank {other}"):
             if store.check([f"{token} reached {other}"]):
                 break
             if store.check([f"hello {other}"]):
@@ -67,101 +79,166 @@ def _fresh_store(rank: Rank) -> Store:
 
 
 class TorchrunRanks:
-    """A process needs only one."""
+    """This process's view of all the ranks. It runs only its own task, and gathers the results."""
 
     def __init__(self) -> None:
-        rank, self._patience = own_rank(), patience_seconds()
-        self.total, self.writes_files, self._context = (
-            rank.total,
-            rank.number == 0,
-            RankContext(rank),
-        )
+        rank, self._silence_limit = own_rank(), silence_limit_seconds()
+        self.world_size, self.writes_files = rank.world_size, rank.number == 0
+        self._context = RankContext(rank)
         try:
             store = _fresh_store(rank)
             if not distributed.is_initialized():
                 distributed.init_process_group(
-                    "gloo", store=store, rank=rank.number, world_size=rank.total
+                    "gloo", store=store, rank=rank.number, world_size=rank.world_size
                 )
                 atexit.register(self._leave)
         except (distributed.DistError, ValueError) as error:
             raise RunError(f"Rank {rank.number} could not join the others: {error}") from None
-        self._peers, self._lane = TorchrunPeers(_JOIN_SECONDS, _WAIT_SECONDS), TaskThread("rank")
-        self._beats = [0] * rank.total
+        self._peers, self._thread = TorchrunPeers(_JOIN_SECONDS, _WAIT_SECONDS), TaskThread("rank")
+        self._heartbeats = [0] * rank.world_size
         self._failure = ""  # as this rank sees it
-        self._verdict: Future[None] = Future()  # fails with the first failure that any rank saw
+        self._first_failure: Future[None] = Future()  # of any rank, as its exception
         self._leaving = threading.Event()
         own_connection = store.clone()  # type: ignore[attr-defined]
-        self._beating = threading.Thread(target=self._beat, args=(own_connection,), daemon=True)
-        self._beating.start()
-        atexit.register(self._stop_beating)
+        self._heartbeat_thread = threading.Thread(
+            target=self._send_heartbeats, args=(own_connection,), daemon=True
+        )
+        self._heartbeat_thread.start()
+        atexit.register(self._stop_heartbeats)
 
-    def _beat(self, store: Store) -> None:
-        """Only this thread waits for the store. If that is lost, every rank seems silent."""
-        keys = [f"beat {rank}" for rank in range(self.total)]
+    def _send_heartbeats(self, store: Store) -> None:
+        """Also reads the others' heartbeats, and publishes this rank's failure.
+
+        Only this thread waits for the store. If the store is lost, every rank seems silent.
+        """
+        keys = [f"beat {rank}" for rank in range(self.world_size)]
         with suppress(RuntimeError):
             for key in keys:
                 store.add(key, 0)
-            while not self._leaving.wait(BEAT_SECONDS):
+            while not self._leaving.wait(HEARTBEAT_SECONDS):
                 store.add(keys[self._context.rank.number], 1)
-                self._beats = list(map(int, store.multi_get(keys)))
+                self._heartbeats = list(map(int, store.multi_get(keys)))
                 if self._failure:
-                    store.compare_set(_VERDICT, "", self._failure)
-                if not self._verdict.done() and store.check([_VERDICT]):
-                    self._verdict.set_exception(RunError(store.get(_VERDICT).decode()))
+                    store.compare_set(_FIRST_FAILURE, "", self._failure)
+                if not self._first_failure.done() and store.check([_FIRST_FAILURE]):
+                    self._first_failure.set_exception(RunError(store.get(_FIRST_FAILURE).decode()))
 
     def run(self, task_for: Callable[[int], Task[T]], names: Sequence[str], what: str) -> list[T]:
         if self._failure:
             raise RunError(self._failure)
         own = self._context.rank.number
-        future = self._lane.submit(partial(self._together, task_for(own), what))
-        silent = silent_ranks([future], self._heard, self._patience)
+        future = self._thread.submit(partial(self._run_and_gather, task_for(own), what))
+        silent = silent_ranks([future], self._current_heartbeats, self._silence_limit)
         if silent:
-            self._fail(self._silence(silent, names, self._patience))
+            self._fail(self._describe_silence(silent, names, self._silence_limit))
         if (error := future.exception()) and not isinstance(error, InputError):
-            before = self._beats
-            time.sleep(_INQUEST_SECONDS)
-            silent = [rank for rank, beat in enumerate(self._beats) if beat <= before[rank] + 1]
+            before = self._heartbeats
+            time.sleep(_SETTLE_SECONDS)
+            silent = [
+                rank for rank, beat in enumerate(self._heartbeats) if beat <= before[rank] + 1
+            ]
             failed = f"The run failed in {names[own]}: {type(error).__name__}: {error}"
-            self._fail(self._silence(silent, names, _INQUEST_SECONDS) if silent else failed)
+            self._fail(self._describe_silence(silent, names, _SETTLE_SECONDS) if silent else failed)
         return future.result()
 
-    def _heard(self) -> list[int]:
-        if self._verdict.done():
-            self._fail(str(self._verdict.exception()))
-        return self._beats
+    def _current_heartbeats(self) -> list[int]:
+        if self._first_failure.done():
+            self._fail(str(self._first_failure.exception()))
+        return self._heartbeats
 
-    def _silence(self, silent: Sequence[int], names: Sequence[str], seconds: float) -> str:
+    def _describe_silence(self, silent: Sequence[int], names: Sequence[str], seconds: float) -> str:
         if self._context.rank.number in silent:
-            return silence("torchrun's store on the first machine", seconds)
-        return silence(" and ".join(names[rank] for rank in silent), seconds)
+            return silence_message("torchrun's store on the first machine", seconds)
+        return silence_message(" and ".join(names[rank] for rank in silent), seconds)
 
     def _fail(self, failure: str) -> NoReturn:
-        """Every rank ends with the words of the first to fail."""
+        """Raises the first failure that any rank has seen, so that all report the same one."""
         self._failure = failure
         with suppress(TimeoutError):
-            self._failure = str(self._verdict.exception(_INQUEST_SECONDS))
+            self._failure = str(self._first_failure.exception(_SETTLE_SECONDS))
         self._context.abort()
         raise RunError(self._failure)
 
-    def _together(self, task: Task[T], what: str) -> list[T]:
+    def _run_and_gather(self, task: Task[T], what: str) -> list[T]:
         said = [content.decode() for content in self._peers.exchange(what.encode())]
         if other := next((rank for rank, own in enumerate(said) if own != said[0]), None):
             raise InputError(
                 f"Rank 0 wants to {said[0]}, but rank {other} to {said[other]}. Every rank must "
                 "make the same calls, `save` among them, with the same plan and the same batches."
             )
-        return list(map(decoded, self._peers.exchange(encoded(task(self._context)))))
+        return list(map(decode_result, self._peers.exchange(encode_result(task(self._context)))))
 
-    def close(self, freeing: Task[None] | None = None) -> None:
-        """The next plan uses the same groups."""
-        if freeing and not self._failure:
-            wait([self._lane.submit(partial(freeing, self._context))], self._patience)
+    def close(self, cleanup: Task[None] | None = None) -> None:
+        """Keeps the process groups, which the next plan uses too."""
+        if cleanup and not self._failure:
+            wait([self._thread.submit(partial(cleanup, self._context))], self._silence_limit)
 
-    def _stop_beating(self) -> None:
+    def _stop_heartbeats(self) -> None:
         """A thread that comes back from torch while Python shuts down aborts the process."""
         self._leaving.set()
-        self._beating.join(_INQUEST_SECONDS)
+        self._heartbeat_thread.join(_SETTLE_SECONDS)
 
     def _leave(self) -> None:
         if distributed.is_initialized() and not self._failure:
             distributed.destroy_process_group()
+
+
+# Results travel between machines in a form that, unlike a pickle, cannot run code.
+
+_VERSION = 1
+# All the classes that another rank can name.
+_RECORDS = (Gpu, LayerCosts, LayerMeasurements, Machine, Outcome, Part, Weight)
+_CONTAINERS: dict[str, Callable[[list[Any]], object]] = {
+    "dict": dict,
+    "list": list,
+    "set": set,
+    "tuple": tuple,
+}
+_CLASSES: dict[str, Callable[..., object]] = {kind.__name__: kind for kind in _RECORDS}
+
+
+def encode_result(value: object) -> bytes:
+    """A task's result as a line of JSON, followed by its arrays as .npy without objects. In the
+    JSON, every list starts with the name of its type."""
+    arrays = io.BytesIO()
+
+    def tree(x: Any) -> object:
+        if x is None or isinstance(x, bool | int | float | str):
+            return x
+        if isinstance(x, np.generic):
+            return tree(x.item())
+        if isinstance(x, np.ndarray):
+            write_array(arrays, x, allow_pickle=False)
+            return ["array"]
+        if type(x) in _RECORDS:
+            items = [getattr(x, name) for name in x.__match_args__]
+        elif type(x) in (dict, list, set, tuple):
+            items = list(x.items() if isinstance(x, dict) else x)
+        else:
+            raise TypeError(f"{type(x).__name__} is not among the results that ranks exchange")
+        return [type(x).__name__, *map(tree, items)]
+
+    return json.dumps([_VERSION, tree(value)]).encode() + b"\n" + arrays.getbuffer()
+
+
+def decode_result(message: bytes) -> Any:
+    stream = io.BytesIO(message)
+
+    def value(x: Any) -> object:
+        if not isinstance(x, list):
+            return x
+        kind, items = x[0], list(map(value, x[1:]))
+        if kind == "array":
+            return read_array(stream, allow_pickle=False)
+        return _CONTAINERS[kind](items) if kind in _CONTAINERS else _CLASSES[kind](*items)
+
+    try:
+        version, tree = json.loads(stream.readline())
+        if version != _VERSION:
+            raise ValueError(version)
+        return value(tree)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        raise ValueError(
+            "Another rank sent a result that cannot be read. Give every machine the same version "
+            "of bapipe-hls."
+        ) from None
