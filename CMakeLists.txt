@@ -17,9 +17,20 @@ if(BAPIPE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# The instruction set's header is generated from isa.py, by a Python that has bapipe-hls installed.
+find_program(BAPIPE_PYTHON python3 HINTS "${PROJECT_SOURCE_DIR}/.venv/bin")
+add_custom_command(
+  OUTPUT isa.hpp
+  COMMAND "${BAPIPE_PYTHON}" -m bapipe_hls._fpga.isa "${PROJECT_BINARY_DIR}/isa.hpp"
+  DEPENDS bapipe_hls/_fpga/isa.py
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  VERBATIM)
+add_custom_target(isa_header DEPENDS isa.hpp)
+
 function(engine_test name source)
   add_executable(${name} tests/cpp/${source}_test.cpp)
-  target_include_directories(${name} PRIVATE templates)
+  target_include_directories(${name} PRIVATE templates "${PROJECT_BINARY_DIR}")
+  add_dependencies(${name} isa_header)
   target_link_libraries(${name} PRIVATE Threads::Threads)
   target_compile_definitions(${name} PRIVATE ${ARGN})
   add_test(NAME ${name} COMMAND ${name})

@@ -9,6 +9,7 @@ import numpy as np
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import ReferenceDevice, reference_devices
+from bapipe_hls._fpga.isa import Awaits, Place
 from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program
@@ -114,10 +115,10 @@ class Call:
     names: list[str] = field(default_factory=list)
     incoming: list[Array] = field(default_factory=list)
     expected: list[Array] = field(default_factory=list)  # a tensor each
-    awaits: str = "kNothing"
+    awaits: Awaits = Awaits.NOTHING
     streamed: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # to the receiver,
     inbox: int = 0  # which puts it at this beat
-    out_place: str = "kHost"
+    out_place: Place = Place.HOST
 
     @property
     def values_in(self) -> int:
@@ -145,13 +146,18 @@ class _Recorder:
             not last
             or not follows
             or last.expected
-            or last.out_place != "kHost"
-            or mail.awaits != "kNothing"
+            or last.out_place != Place.HOST
+            or mail.awaits != Awaits.NOTHING
         ):
             inbox = layout.inbox_address(row.micro_batch) + layout.inbox_starts.get(row.name, 0)
             beat = inbox // self._manifest.beat_values
             self.calls.append(
-                Call(action, awaits=mail.awaits, streamed=self._device.streamed_in, inbox=beat)
+                Call(
+                    action,
+                    awaits=Awaits.of(mail.awaits),
+                    streamed=self._device.streamed_in,
+                    inbox=beat,
+                )
             )
         call, result = self.calls[-1], np.concatenate([outgoing, self._device.streamed_out])
         call.names.append(row.name)
@@ -159,7 +165,7 @@ class _Recorder:
         call.expected += [
             x for x in np.split(result, _tensor_starts(mail.out, layout.state)) if x.size
         ]
-        call.out_place = mail.out.place
+        call.out_place = Place.of(mail.out.place)
 
 
 def _tensor_starts(message: Message, state: State) -> list[int]:

@@ -17,6 +17,7 @@ from bapipe_hls._codegen.tables import Tables
 from bapipe_hls._codegen.wiring import Wiring, board_scripts, stage_scripts, wire
 from bapipe_hls._files import PathLike
 from bapipe_hls._fpga import shape as depths
+from bapipe_hls._fpga.isa import Place
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan, checked_plan
 from bapipe_hls._planner.simulation import simulate
@@ -68,7 +69,7 @@ def project_files(plan: Plan) -> Files:
     return files | {MANIFEST: replace(manifest, files=digests).to_json().encode()}
 
 
-_OWN_DRAM = ("kDram", "kDramStash", "kInbox")
+_OWN_DRAM = (Place.DRAM, Place.DRAM_STASH, Place.INBOX)
 # A labelled loop whose body starts with the pragma.
 _PIPELINED = re.compile(
     r"^\s*(\w+):\s*(?:for|while|do)\b[^{}]*\{\s*#pragma HLS pipeline II=1\b", re.M

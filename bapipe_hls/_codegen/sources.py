@@ -10,6 +10,7 @@ import jinja2
 
 from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._fpga import isa
 from bapipe_hls._fpga import shape as depths
 from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.passes.routines import PASSES
@@ -41,7 +42,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["quoted"] = quoted
+    environment.filters |= {"quoted": quoted, "cpp_entry": isa.cpp_entry, "cpp_row": isa.cpp_row}
     return environment
 
 
@@ -50,9 +51,9 @@ def render(template: str, **context: object) -> bytes:
 
 
 def library_files() -> Files:
-    """The hand-written C++, which every project carries as it is."""
+    """The C++ that is the same in every project."""
     root = resources.files("bapipe_hls.templates")
-    return {
+    return {"engine/isa.hpp": isa.cpp_header().encode()} | {
         f"{folder}/{file.name}": file.read_bytes()
         for folder in ("engine", "emulation")
         for file in sorted((root / folder).iterdir(), key=lambda file: file.name)

@@ -1,44 +1,201 @@
-"""The engine's instructions, as `templates/engine/instruction.hpp` defines them."""
+"""The engine's instruction set: its enums, fields and tables, and their encoding.
+
+This file is the only definition. `cpp_header` writes it out as `engine/isa.hpp`, where a name such
+as `in_place` or `EACH_POINT` becomes `kInPlace` or `kEachPoint`.
+
+To add a field, add one annotated line to `Instruction`. The encoder, the decoder, the disassembler
+and the header all follow. Then set the field in a unit's lowering, and read it in that unit's C++.
+"""
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, IntEnum
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
+from itertools import product
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self, get_args, get_origin
 
 from bapipe_hls._ir.views import Buffer
 
-LEVELS = 4
+LEVELS = 4  # loops in each nest
+# The engine marks an address with these bits when it lies in a band, and when that band is bf16.
+BAND_BIT, BF16_BIT = 1 << 30, 1 << 29
 
 
-class Unit(Enum):
-    VECTOR = "kVector"
-    ARRAY = "kArray"
-    LOOKUP = "kLookup"
+def _cpp_name(name: str) -> str:
+    return "k" + "".join(word.capitalize() for word in name.split("_"))
 
 
-class Track(IntEnum):
-    A = 0
-    B = 1
-    C = 2
-    OUT = 3
-    LANE = 4
-    DEPTH = 5
-    EDGE0 = 6
-    EDGE1 = 7
+class Code(IntEnum):
+    """An enum that C++ shares. A member is written as its sentence, and numbered from zero."""
+
+    sentence: str
+
+    def __new__(cls, sentence: str, number: int | None = None) -> Self:
+        number = len(cls.__members__) if number is None else number
+        member = int.__new__(cls, number)
+        member._value_, member.sentence = number, sentence
+        return member
+
+    @property
+    def cpp(self) -> str:
+        return _cpp_name(self.name)
+
+    def __str__(self) -> str:
+        return self.name.lower()
 
 
-_TRACK_NAMES = [f"k{track.name.capitalize()}" for track in Track]
-_ROUND_NAMES = ("kScanStep", "kOuterBand", "kInnerBand")
+class _Spelled(Code):
+    """Equal to its C++ name, for the callers that still use strings."""
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            self.cpp == (other or "kRaisesFlag") if isinstance(other, str) else int(self) == other
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.cpp)
+
+    @classmethod
+    def of(cls, name: Any) -> Self:
+        name = {"kHalvedBand": "kBf16Band", "": 0}.get(name, name)
+        return next(member for member in cls if member == name)
+
+
+# ---- Enums
+
+
+class Unit(Code):
+    """The unit that runs an instruction."""
+
+    VECTOR = "The float32 vector unit: maps, reductions and moves."
+    ARRAY = "The MAC array: matrix products and convolutions."
+    LOOKUP = "The lookup unit: embeddings and their gradients."
+
+
+class Function(Code):
+    """What the vector unit computes. From the division on, each exists once and is `narrow`."""
+
+    MULTIPLY_ADD = "a * b + c"
+    SQUARE = "a * a"
+    MAXIMUM = "max(a, b)"
+    MINIMUM = "min(a, b)"
+    IF_GREATER = "c if a > b, or else 0"
+    IF_EQUAL = "c if a == b, or else 0"
+    DIVIDE = "a / b"
+    EXP = "exp(a)"
+    LOG = "log(a)"
+    SQRT = "sqrt(a)"
+    LOGISTIC = "1 / (1 + exp(-a))"
+    TANH = "tanh(a)"
+    TRUNCATE = "a, rounded toward zero"
+    DROPOUT = "c with probability 1 - a, or else 0. Track A counts elements, and B samples."
+
+
+class ArrayMode(Code):
+    """How the array's operands lie in memory. A streams through the array, and B is held in it."""
+
+    STRAIGHT = "A has its lanes along the sum, and B along the output."
+    TRANSPOSE_B = "Both have their lanes along the sum, so B is loaded by columns."
+    TRANSPOSE_A = "Neither has its lanes along the sum, so A goes through the transposer."
+    PACK_WEIGHTS = "No product: B is quantised, and stored in the weight memory."
+
+
+class Space(_Spelled):
+    """The on-chip memory that an operand lies in."""
+
+    TENSORS = "Activations and their gradients, within one action."
+    STASH = "The part of the tensor memory that belongs to the action's micro-batch."
+    STATE = "Parameters in float32, their gradients, and the optimizer's state."
+    WEIGHTS = "The array's packed copy of the weights."
+    BAND = "Reads see what the reader has fetched, and writes are left for the writer to spill."
+    BF16_BAND = "A band that holds bf16 values."
+
+
+class Track(Code):
+    """The counters that loops move: the operands' addresses, and positions that have a limit."""
+
+    A = "The address of operand A."
+    B = "The address of operand B."
+    C = "The address of operand C."
+    OUT = "The address of the output."
+    LANE = "The position along the output's lanes."
+    DEPTH = "The position along the lanes of the array's operand A, or a lookup table's rows."
+    EDGE0 = "A position that is outside its limit in a window's padding."
+    EDGE1 = "The same for the window's second axis."
+
+
+OPERANDS = (Track.A, Track.B, Track.C)
+ADDRESSES = (*OPERANDS, Track.OUT)
+
+
+class Nest(Code):
+    """An instruction's three nests of loops, outermost first."""
+
+    OUTER = "Loops over independent blocks of results."
+    SUMS = "Loops that are reduced into one block of results."
+    ROWS = "Loops within a block."
+
+
+class Round(Code):
+    """The loops around a phase, which run outside its instructions."""
+
+    SCAN_STEP = "The steps of a recurrent layer."
+    OUTER_BAND = "The outer loop over bands."
+    INNER_BAND = "The inner loop over bands."
+
+
+class ReadBit(Code):
+    """How the vector unit reads an operand. With none of these bits, it is an immediate."""
+
+    EACH_POINT = "It is read at every point of the loops.", 1
+    EACH_BLOCK = "It is read once for each block.", 2
+    ONE_VALUE = "One value is read, and copied to every lane.", 4
+
+
+class FlagUse(_Spelled):
+    """What an instruction does with the stage's sticky flag for infinity and NaN."""
+
+    RAISES_FLAG = "It raises the flag if it meets such a value."
+    LOWERS_FLAG = "It lowers the flag."
+    READS_FLAG = "The flag, as 0 or 1, takes the place of immediate A."
+    LEAVES_FLAG = "It leaves the flag as it is."
+
+
+class Place(_Spelled):
+    """Where a burst comes from, or goes to."""
+
+    HOST = "The action's message from or to the host."
+    DRAM = "The stage's own buffer in DRAM."
+    DRAM_STASH = "The part of that buffer that belongs to the action's micro-batch."
+    INBOX = "The part of that buffer where a receiver has put the micro-batch's message."
+    NEXT_STAGE = "The stream link to the next stage."
+    PREVIOUS_STAGE = "The stream link to the previous stage."
+
+
+class Awaits(_Spelled):
+    """The receiver whose token an action waits for before it starts."""
+
+    NOTHING = "The action takes no message from a stream link."
+    ACTIVATIONS = "The receiver of the previous stage's activations."
+    GRADIENTS = "The receiver of the next stage's gradients."
+
+
+# ---- Instructions
 
 
 class Read(NamedTuple):
     """How the vector unit reads an operand from memory."""
 
-    each_point: bool  # or once for a whole block
+    each_point: bool  # or else once for a whole block
     one_value: bool  # copied to every lane
-    from_band: bool  # which has a port of its own
+    from_band: bool  # a band has a read port of its own
 
 
 class Loop(NamedTuple):
@@ -46,101 +203,465 @@ class Loop(NamedTuple):
     strides: tuple[int, ...]  # by track
 
 
-Nest = Sequence[Loop]  # innermost first
+Loops = Sequence[Loop]  # innermost first
 
 
-def points(nest: Nest) -> int:
-    return math.prod(loop.trips for loop in nest)
+def points(loops: Loops) -> int:
+    return math.prod(loop.trips for loop in loops)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Instruction:
-    unit: Unit
-    note: str
-    buffers: Mapping[Track, Buffer] = field(default_factory=dict)
-    packed: Track | None = None  # this operand is the buffer's bfp16 copy
+    """Three nests of loops, and what one unit does at each of their points.
+
+    Every loop adds a stride to each track. Addresses count values, not words. The table lists only
+    the fields that differ from their defaults, and each entry takes a cycle to fetch.
+    """
+
+    # Each annotated field is one register of the engine. Its default must be zero or None.
+    unit: Annotated[Unit, "The unit that runs the instruction."]
+    function: Annotated[Function | None, "Vector: what it computes."] = None
+    narrow: Annotated[bool, "Vector: it handles one value at a point, not whole words."] = False
+    by_max: Annotated[bool, "Vector: it reduces by maximum, not by sum."] = False
+    salt: Annotated[int, "Vector: makes each dropout layer draw a mask of its own."] = 0
+    resumes: Annotated[int, "Vector: a bit for each Round over which the reduction goes on."] = 0
+    rectifies: Annotated[bool, "Vector: negative results become zero, as in a ReLU."] = False
+    array_mode: Annotated[ArrayMode | None, "Array: how its operands lie in memory."] = None
+    tile_lines: Annotated[int, "Array: the rows or columns of B that fill a tile."] = 0
+    group_rows: Annotated[int, "Array: the rows of A that meet a tile in one pass."] = 0
+    pitch: Annotated[int, "Array and lookup: from one line of a tile or table to the next."] = 0
+    padding_row_plus_one: Annotated[int, "Lookup: the row that gets no gradient, if any."] = 0
+    in_place: Annotated[bool, "Results are added to what the output holds."] = False
+    idle_cycles: Annotated[int, "The wait after each block, which keeps the reuse distance."] = 0
+    stores_bf16: Annotated[bool, "Results are rounded to bf16."] = False
+    echo_offset: Annotated[int, "Results also go to a band, this far from their address."] = 0
+    flag_use: Annotated[FlagUse, "What it does with the flag."] = FlagUse.RAISES_FLAG
+
+    # These fill the registers of `_INDEXED`, below.
+    operands: Sequence[Read | float] = ()  # the vector unit's A, B and C
+    spaces: Mapping[Track, Space] = field(default_factory=dict)
     origins: Mapping[Track, int] = field(default_factory=dict)
-    limits: Mapping[Track, int] = field(default_factory=dict)  # the last valid position
-    outer: Nest = ()
-    sums: Nest = ()
-    rows: Nest = ()
-    mode: str = ""
-    operands: Sequence[Read | float] = ()
-    narrow: bool = False
-    folds: int = 1  # the cycles that the arithmetic of a point takes
-    by_max: bool = False
-    in_place: bool = False
-    salt: int = 0
-    fill: int = 0
-    group: int = 0
-    pitch: int = 0
-    idle: int = 0
-    skipped: int = 0
-    resumes: int = 0  # a bit for each round
-    rectifies: bool = False
-    stores_bf16: bool = False
-    flag_use: str = ""
-    echo: Buffer | None = None
-    advances: Mapping[tuple[int, Track], int] = field(default_factory=dict)  # by round and track
+    limits: Mapping[Track, int] = field(default_factory=dict)
+    outer: Loops = ()
+    sums: Loops = ()
+    rows: Loops = ()
+    advances: Mapping[tuple[int, Track], int] = field(default_factory=dict)  # by Round and track
+
+    # Only the compiler sees the rest. `link` turns the buffers into spaces and addresses.
+    buffers: Mapping[Track, Buffer] = field(default_factory=dict)
+    packed: Track | None = None  # this operand is its buffer's packed copy
+    echo: Buffer | None = None  # a band that gets the results too
+    folds: int = 1  # the cycles that the vector unit's arithmetic takes at each point
+
+    @property
+    def nests(self) -> tuple[Loops, Loops, Loops]:
+        """In the order of `Nest`."""
+        return self.outer, self.sums, self.rows
+
+    @property
+    def mode(self) -> str:
+        return ("kStraight", "kTurnedTile", "kTurnedStream", "kPack")[self.array_mode or 0]
 
 
-Locate = Callable[[Buffer, bool], tuple[str, int]]  # (buffer, packed) to its space and address
+# From a buffer, and whether its packed copy is meant, to its space and its address there.
+Locate = Callable[[Buffer, bool], tuple[Space, int]]
 
 
-def entries(instruction: Instruction, locate: Locate) -> Iterator[tuple[str, int | str]]:
-    """The instruction's rows in the table, as C++. Their number does not depend on addresses."""
-    i = instruction
-    settings: dict[str, int | str] = {
-        "kUnit": i.unit.value,
-        "kMode": i.mode,
-        "kNarrow": int(i.narrow),
-        "kByMax": int(i.by_max),
-        "kInPlace": int(i.in_place),
-        "kSalt": i.salt,
-        "kFill": i.fill,
-        "kGroup": i.group,
-        "kPitch": i.pitch,
-        "kIdle": i.idle,
-        "kSkipped": i.skipped,
-        "kResumes": i.resumes,
-        "kRectifies": int(i.rectifies),
-        "kShortens": int(i.stores_bf16),
-        "kFlagUse": i.flag_use,
-    }
-    yield from ((name, value) for name, value in settings.items() if value)
-    for name, operand in zip(_TRACK_NAMES, i.operands, strict=False):
+def link(instruction: Instruction, locate: Locate) -> Instruction:
+    """The instruction with addresses in place of its buffers, ready for `encode`."""
+    spaces, origins, starts = {}, dict(instruction.origins), {}
+    for track, buffer in instruction.buffers.items():
+        space, starts[track] = locate(buffer, track is instruction.packed)
+        spaces[track] = Space.of(space)
+        origins[track] = starts[track] + origins.get(track, 0)
+    echo_offset = 0
+    if instruction.echo:
+        space, start = locate(instruction.echo, False)
+        echo_offset = BAND_BIT + BF16_BIT * (Space.of(space) is Space.BF16_BAND)
+        echo_offset += start - starts[Track.OUT]
+    return replace(
+        instruction,
+        spaces=spaces,
+        origins=origins,
+        echo_offset=echo_offset,
+        flag_use=FlagUse.of(instruction.flag_use),
+        buffers={},
+        packed=None,
+        echo=None,
+    )
+
+
+# ---- The tables above the instructions. A member's annotation has its sentence, and the width in
+# bits that the resource estimate allows for its ROM.
+
+
+class ActionRow(NamedTuple):
+    """One thing that the host can ask of a stage, such as a micro-batch's forward pass."""
+
+    first_phase: Annotated[int, "Its first row in the phase table.", 32]
+    end_phase: Annotated[int, "The row after its last.", 32]
+    beats_in: Annotated[int, "The length of its message from the host.", 32]
+    beats_out: Annotated[int, "The length of its message to the host.", 32]
+    awaits: Annotated[Awaits, "The receiver that it waits for.", 32]
+    stash: Annotated[int, "The address of its micro-batch's stash on chip.", 32]
+    dram_stash: Annotated[int, "The first beat of its micro-batch's stash in DRAM.", 32]
+    inbox: Annotated[int, "The first beat of its micro-batch's inbox in DRAM.", 32]
+    first_sample: Annotated[int, "Where its micro-batch starts within the batch.", 32]
+
+
+class PhaseRow(NamedTuple):
+    """A dataflow loop over bands, which are the parts of large tensors that fit on chip.
+
+    For each band the reader fetches, the engine runs the phase's instructions and the writer
+    spills, and the three work on successive bands at once. A phase ends before the next begins, so
+    only a later phase may fetch what it has spilled.
+    """
+
+    first_entry: Annotated[int, "Its first entry in the instruction table.", 18]
+    end_entry: Annotated[int, "The entry after its last.", 18]
+    first_fetch: Annotated[int, "Its first burst in the reader's table.", 18]
+    end_fetch: Annotated[int, "The burst after its last.", 18]
+    first_spill: Annotated[int, "Its first burst in the writer's table.", 18]
+    end_spill: Annotated[int, "The burst after its last.", 18]
+    bands: Annotated[int, "How many bands it has in all.", 18]
+    inner_bands: Annotated[int, "How many of them make one turn of the outer loop.", 18]
+    scan_steps: Annotated[int, "In the last phase of a scan: how many steps the scan has.", 18]
+    scan_phases: Annotated[int, "In the last phase of a scan: how many phases make a step.", 18]
+
+
+class BurstRow(NamedTuple):
+    """A run of beats that the reader or the writer moves for each band."""
+
+    place: Annotated[Place, "Where it comes from, or goes to.", 3]
+    first: Annotated[int, "Its first beat, counted from the start of its place.", 32]
+    beats: Annotated[int, "Its length.", 18]
+    word: Annotated[int, "Where it starts in the band memory.", 18]
+    advance: Annotated[tuple[int, int, int], "What each turn of each Round adds to `first`.", 32]
+    # Only the checked emulation reads the last two, so they take no ROM.
+    low: Annotated[int, "The first beat of its tensor.", 0]
+    high: Annotated[int, "The beat after its tensor. Padding reaches outside, to no effect.", 0]
+
+
+Row = ActionRow | PhaseRow | BurstRow
+
+
+class _Member(NamedTuple):
+    name: str
+    sentence: str
+    bits: int
+    length: int  # of an array, or else 1
+
+
+def _members(row: type[Row]) -> Iterator[_Member]:
+    for name, annotation in row.__annotations__.items():
+        kind, sentence, bits = get_args(annotation)
+        yield _Member(name, sentence, bits, len(get_args(kind)) or 1)
+
+
+def rom_widths(row: type[Row]) -> tuple[int, ...]:
+    """Vitis makes a ROM of each member of a table's struct. These are their widths in bits."""
+    return tuple(x.bits for x in _members(row) if x.bits for _ in range(x.length))
+
+
+# ---- Encoding
+
+
+class Entry(NamedTuple):
+    """A row of the instruction table, which sets one register."""
+
+    field: int
+    value: int
+
+
+ENTRY_WIDTHS = (8, 32)  # in bits
+
+
+class _Field(NamedTuple):
+    name: str
+    sentence: str
+    kind: Any = int  # the type of its value
+    indices: Mapping[str, Sequence[int]] = {}  # an indexed field has a register for each of these
+
+
+def _scalar_fields() -> Iterator[_Field]:
+    for declared in fields(Instruction):
+        if get_origin(declared.type) is Annotated:
+            kind, sentence = get_args(declared.type)
+            yield _Field(declared.name, sentence, (get_args(kind) or [kind])[0])
+
+
+_TRACKS, _NESTS, _ROUNDS = tuple(Track), tuple(Nest), tuple(Round)
+_BY_TRACK, _BY_LOOP = {"track": _TRACKS}, {"nest": _NESTS, "level": range(LEVELS)}
+_SCALARS = tuple(_scalar_fields())
+_INDEXED = (
+    _Field("reads", "Vector: the ReadBits of an operand.", ReadBit, {"operand": OPERANDS}),
+    _Field("immediate", "Vector: an operand's float32 bits.", float, {"operand": OPERANDS}),
+    _Field("space", "The memory that an operand lies in.", Space, {"track": ADDRESSES}),
+    _Field("origin", "Where a track starts.", int, _BY_TRACK),
+    _Field("limit", "A track's last valid position.", int, _BY_TRACK),
+    _Field("repeats", "A loop's trip count, less one. Level 0 is the innermost.", int, _BY_LOOP),
+    _Field("stride", "What each trip of a loop adds to a track.", int, _BY_LOOP | _BY_TRACK),
+    # The engine adds this one to the origins as it fetches, so it has no register and comes last.
+    _Field("advance", "What each turn adds to an origin.", int, {"round": _ROUNDS} | _BY_TRACK),
+)
+# A field's number in the table is its position in this list.
+_NUMBERED = [(x, index) for x in (*_SCALARS, *_INDEXED) for index in product(*x.indices.values())]
+_NUMBERS: dict[tuple[str | int, ...], int] = {
+    (x.name, *index): number for number, (x, index) in enumerate(_NUMBERED)
+}
+LENGTH_FIELD = len(_NUMBERED)  # of the entry that heads an instruction, and counts the rest
+
+_scalar_values = attrgetter(*(x.name for x in _SCALARS))
+_SCALAR_DEFAULTS = [Instruction.__dataclass_fields__[x.name].default for x in _SCALARS]
+
+
+def _settings(instruction: Instruction) -> Iterator[tuple[int, int]]:
+    """The number and value of each field that the table has to list."""
+    for number, value in enumerate(_scalar_values(instruction)):
+        if value != _SCALAR_DEFAULTS[number]:
+            yield number, value
+    yield from _track_settings(instruction)
+    yield from _loop_settings(instruction)
+
+
+def _track_settings(instruction: Instruction) -> Iterator[tuple[int, int]]:
+    for track, operand in zip(OPERANDS, instruction.operands, strict=False):
         if isinstance(operand, Read):
-            when = "kEachPoint" if operand.each_point else "kEachBlock"
-            yield f"reads({name})", when + " | kOneValue" * operand.one_value
+            when = ReadBit.EACH_POINT if operand.each_point else ReadBit.EACH_BLOCK
+            yield _NUMBERS["reads", track], when | ReadBit.ONE_VALUE * operand.one_value
         elif operand:
-            (bits,) = struct.unpack("<i", struct.pack("<f", operand))
-            yield f"immediate({name})", f"{bits} /* {operand:.7g} */"
-    for track, name in zip(Track, _TRACK_NAMES, strict=True):
-        origin = i.origins.get(track, 0)
-        if track in i.buffers:
-            space, address = locate(i.buffers[track], track is i.packed)
-            yield f"space({name})", space
-            yield f"origin({name})", address + origin
-        elif origin:
-            yield f"origin({name})", origin
-        if i.limits.get(track):
-            yield f"limit({name})", i.limits[track]
-    if i.echo:
-        (space, there), (_, here) = locate(i.echo, False), locate(i.buffers[Track.OUT], False)
-        yield "kEcho", f"int(kInBand{' | kHalved' * (space == 'kHalvedBand')}) + {there - here}"
-    yield from _loop_entries(i)
+            yield _NUMBERS["immediate", track], struct.unpack("<i", struct.pack("<f", operand))[0]
+    for track in _TRACKS:
+        # An address is listed even if it is zero, so that cycles do not depend on addresses.
+        if track in instruction.spaces:
+            yield _NUMBERS["space", track], instruction.spaces[track]
+        if (origin := instruction.origins.get(track, 0)) or track in instruction.spaces:
+            yield _NUMBERS["origin", track], origin
+        if limit := instruction.limits.get(track):
+            yield _NUMBERS["limit", track], limit
 
 
-def _loop_entries(i: Instruction) -> Iterator[tuple[str, int]]:
-    for (round_, track), step in i.advances.items():
-        yield f"advance({_ROUND_NAMES[round_]}, {_TRACK_NAMES[track]})", step
-    for nest_name, nest in (("kOuter", i.outer), ("kSums", i.sums), ("kRows", i.rows)):
-        for level, loop in enumerate(nest):
-            yield f"repeats({nest_name}, {level})", loop.trips - 1
-            for name, stride in zip(_TRACK_NAMES, loop.strides, strict=True):
+def _loop_settings(instruction: Instruction) -> Iterator[tuple[int, int]]:
+    for (round_, track), step in instruction.advances.items():
+        yield _NUMBERS["advance", round_, track], step
+    for nest, loops in enumerate(instruction.nests):
+        for level, loop in enumerate(loops):
+            yield _NUMBERS["repeats", nest, level], loop.trips - 1
+            for axis, stride in enumerate(loop.strides):
                 if stride:
-                    yield f"stride({nest_name}, {level}, {name})", stride
+                    yield _NUMBERS["stride", nest, level, axis], stride
+
+
+def encode(instruction: Instruction) -> list[Entry]:
+    """A linked instruction's rows in the table: its length, and then its fields."""
+    assert not instruction.buffers, "link the instruction first"
+    entries = [Entry(number, int(value)) for number, value in _settings(instruction)]
+    return [Entry(LENGTH_FIELD, len(entries)), *entries]
 
 
 def entry_count(instruction: Instruction) -> int:
-    return sum(1 for _ in entries(instruction, lambda _buffer, _packed: ("", 0)))
+    """How many fields the table lists for it. Linking does not change that."""
+    # Linking gives each buffer a space, and an origin if it has none yet.
+    addresses = sum(1 if instruction.origins.get(track) else 2 for track in instruction.buffers)
+    return len(list(_settings(instruction))) + addresses + (instruction.echo is not None)
+
+
+def _float_of(bits: int) -> float:
+    return float(struct.unpack("<f", struct.pack("<i", bits))[0])
+
+
+def decode(table: Sequence[Entry]) -> list[Instruction]:
+    """The instructions in a run of the table. This is the inverse of `encode`."""
+    instructions, start = [], 0
+    while start < len(table):
+        head, length = table[start]
+        if head != LENGTH_FIELD or not 0 <= length < len(table) - start:
+            raise ValueError(f"No whole instruction starts at entry {start}.")
+        instructions.append(_decode_fields(table[start + 1 : start + 1 + length]))
+        start += 1 + length
+    return instructions
+
+
+def _decode_fields(entries: Iterable[Entry]) -> Instruction:
+    scalars: dict[str, Any] = {}
+    indexed: dict[str, dict[Any, Any]] = {x.name: {} for x in _INDEXED}
+    for number, value in entries:
+        known, index = _NUMBERED[number]
+        if index:
+            indexed[known.name][index if len(index) > 1 else index[0]] = value
+        else:
+            scalars[known.name] = known.kind(value)
+    spaces = {track: list(Space)[number] for track, number in indexed["space"].items()}
+
+    def operand(track: Track) -> Read | float:
+        if bits := indexed["reads"].get(track):
+            from_band = spaces.get(track) in (Space.BAND, Space.BF16_BAND)
+            return Read(bool(bits & ReadBit.EACH_POINT), bool(bits & ReadBit.ONE_VALUE), from_band)
+        return _float_of(indexed["immediate"].get(track, 0))
+
+    def loops(nest: Nest) -> list[Loop]:
+        return [
+            Loop(repeats + 1, tuple(indexed["stride"].get((*at, track), 0) for track in Track))
+            for at, repeats in sorted(indexed["repeats"].items())
+            if at[0] is nest
+        ]
+
+    return Instruction(
+        **scalars,
+        operands=list(map(operand, OPERANDS)) if scalars["unit"] is Unit.VECTOR else (),
+        spaces=spaces,
+        origins=indexed["origin"],
+        limits=indexed["limit"],
+        outer=loops(Nest.OUTER),
+        sums=loops(Nest.SUMS),
+        rows=loops(Nest.ROWS),
+        advances=indexed["advance"],
+    )
+
+
+# ---- The disassembler
+
+
+def disassemble(table: Sequence[Entry]) -> str:
+    """A run of the table as text.
+
+    An instruction's first line has its unit and its other plain fields. Then comes a line for each
+    track in use, one for each loop from the outermost in, and one for each Round that moves it.
+    """
+    return "\n".join(line for instruction in decode(table) for line in _lines(instruction))
+
+
+def _lines(instruction: Instruction) -> Iterator[str]:
+    words = [
+        str(value) if isinstance(value, Code) else x.name if value is True else f"{x.name}={value}"
+        for x, default in zip(_SCALARS, _SCALAR_DEFAULTS, strict=True)
+        if (value := getattr(instruction, x.name)) != default and x.name != "echo_offset"
+    ]
+    yield " ".join(words)
+    for label, text in (*_track_lines(instruction), *_loop_lines(instruction)):
+        yield f"  {label:<10} {text}".rstrip()
+
+
+def _track_lines(instruction: Instruction) -> Iterator[tuple[str, str]]:
+    operands = dict(zip(OPERANDS, instruction.operands, strict=False))
+    for track in Track:
+        origin, operand, parts = instruction.origins.get(track, 0), operands.get(track), []
+        if track in instruction.spaces:
+            parts.append(f"{instruction.spaces[track]}[{origin}]")
+        elif origin or track in instruction.limits:
+            parts.append(f"from {origin}")
+        if track in instruction.limits:
+            parts.append(f"valid up to {instruction.limits[track]}")
+        if isinstance(operand, Read):
+            what = "one value" if operand.one_value else "words"
+            parts.append(f"{what} each {'point' if operand.each_point else 'block'}")
+        elif operand:
+            parts.append(f"= {operand:.9g}")
+        if parts:
+            yield str(track), ", ".join(parts)
+    if instruction.echo_offset:
+        marks = round(instruction.echo_offset / BF16_BIT) * BF16_BIT
+        space = Space.BF16_BAND if marks & BF16_BIT else Space.BAND
+        yield "echo", f"{space}[{instruction.origins[Track.OUT] + instruction.echo_offset - marks}]"
+
+
+def _loop_lines(instruction: Instruction) -> Iterator[tuple[str, str]]:
+    def moves(steps: Iterable[int]) -> str:
+        return " ".join(f"{x}{step:+}" for x, step in zip(Track, steps, strict=True) if step)
+
+    for round_ in Round:
+        if moved := moves(instruction.advances.get((round_, track), 0) for track in Track):
+            yield str(round_), moved
+    for nest, loops in zip(Nest, instruction.nests, strict=True):
+        for loop in reversed(loops):
+            yield str(nest), f"x{loop.trips:<5} {moves(loop.strides)}"
+
+
+# ---- C++
+
+
+def _cpp_value(value: object) -> str:
+    if isinstance(value, tuple):
+        return "{" + ", ".join(map(_cpp_value, value)) + "}"
+    return value.cpp if isinstance(value, Code) else str(value)
+
+
+def cpp_row(row: Row) -> str:
+    """The row as an initialiser of its struct."""
+    return _cpp_value(row)
+
+
+def cpp_entry(entry: Entry) -> str:
+    """The entry as an initialiser, with the header's names in place of numbers."""
+    if entry.field == LENGTH_FIELD:
+        return f"{{kLength, {entry.value}}}"
+    known, index = _NUMBERED[entry.field]
+    name = f"{known.name}({', '.join(map(_cpp_value, index))})" if index else _cpp_name(known.name)
+    if known.kind is ReadBit:
+        value = " | ".join(bit.cpp for bit in ReadBit if entry.value & bit)
+    elif known.kind is float:
+        value = f"{entry.value} /* {_float_of(entry.value):.7g} */"
+    else:
+        value = known.kind(entry.value).cpp if issubclass(known.kind, Code) else str(entry.value)
+    return f"{{{name}, {value}}}"
+
+
+def _cpp_type(heading: str, members: Iterable[tuple[str, str]]) -> Iterator[str]:
+    yield from ("", heading + " {")
+    yield from (f"  {member:<24} // {sentence}" for member, sentence in members)
+    yield "};"
+
+
+def _cpp_fields() -> Iterator[str]:
+    first = {x.name: number for number, (x, index) in enumerate(_NUMBERED) if not any(index)}
+    members = [
+        (f"{_cpp_name(x.name)} = {first[x.name]},", x.sentence) for x in (*_SCALARS, *_INDEXED)
+    ]
+    members.append((f"kLength = {LENGTH_FIELD},", "Heads an instruction: how many entries follow."))
+    yield from _cpp_type("enum Field", members)
+    yield from ("", "// The number of an indexed field.")
+    for known in _INDEXED:
+        sizes = [len(values) for values in known.indices.values()]
+        terms = (
+            name if (scale := math.prod(sizes[i + 1 :])) == 1 else f"{scale} * {name}"
+            for i, name in enumerate(known.indices)
+        )
+        yield f"constexpr int {known.name}({', '.join(f'int {x}' for x in known.indices)}) {{"
+        yield from (f"  return {_cpp_name(known.name)} + {' + '.join(terms)};", "}")
+
+
+def _cpp_declarations() -> Iterator[str]:
+    enums = (Unit, Function, ArrayMode, Space, Track, Nest, Round, ReadBit, FlagUse, Place, Awaits)
+    for enum in enums:
+        members = [(f"{x.cpp} = {int(x)},", x.sentence) for x in enum]
+        yield from _cpp_type(f"enum {enum.__name__}", members)
+    yield ""
+    yield f"constexpr int kTracks = {len(Track)}, kOperands = {len(OPERANDS)};"
+    yield f"constexpr int kRounds = {len(Round)}, kLevels = {LEVELS};"
+    yield "// The bits that mark an address as a band's, and as a bf16 band's."
+    yield f"constexpr unsigned kBandBit = {BAND_BIT:#x}, kBf16Bit = {BF16_BIT:#x};"
+    yield from _cpp_fields()
+    members = [(f"uint{ENTRY_WIDTHS[0]}_t field;", "A Field.")]
+    members.append((f"int{ENTRY_WIDTHS[1]}_t value;", "What it is set to."))
+    yield from _cpp_type("struct Entry", members)
+    yield f'static_assert(kLength < {2 ** ENTRY_WIDTHS[0]}, "an entry can name every field");'
+    for row in (ActionRow, PhaseRow, BurstRow):
+        members = [
+            (f"int {x.name}{f'[{x.length}]' if x.length > 1 else ''};", x.sentence)
+            for x in _members(row)
+        ]
+        yield from _cpp_type(f"struct {row.__name__.removesuffix('Row')}", members)
+
+
+def cpp_header() -> str:
+    """The text of `engine/isa.hpp`."""
+    lines = [
+        "// The engine's instruction set. Generated by bapipe-hls from bapipe_hls/_fpga/isa.py.",
+        *("#ifndef BAPIPE_ISA_HPP", "#define BAPIPE_ISA_HPP", "", "#include <stdint.h>", ""),
+        *("namespace bapipe {", *_cpp_declarations(), "", "}  // namespace bapipe", "#endif"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":  # as CMakeLists.txt runs it, for the engine's C++ tests
+    Path(sys.argv[1]).write_text(cpp_header())

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bapipe_hls._fpga.isa import Unit
+from bapipe_hls._fpga.isa import Function, Unit
 from bapipe_hls._ir.number_format import NumberFormat
 from bapipe_hls._ir.primitive import NARROW_OPS, Op, Primitive
 
@@ -78,6 +78,10 @@ class Extras(NamedTuple):
     narrow_ops: tuple[Op, ...] = ()
     units: tuple[Unit, ...] = ()
     uses_dram: bool = False  # for more than messages, so every unit reaches the bands
+
+    @property
+    def narrow_functions(self) -> list[Function]:
+        return [Function[op.name] for op in self.narrow_ops]
 
     @property
     def squashes(self) -> bool:

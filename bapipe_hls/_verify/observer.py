@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bapipe_hls._backends.emulator.devices import CheckedDevice
+from bapipe_hls._fpga.isa import Space
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Band
@@ -79,5 +80,5 @@ class Observer:
             floats = self._device.peek("spilled", first, near.size >> halved)
             return from_halves(floats) if halved and floats is not None else floats
         space, address = chip.locate(row.name, near)
-        stash = self._program.layout.chip.stash_address(row.micro_batch) * (space == "kStash")
+        stash = self._program.layout.chip.stash_address(row.micro_batch) * (space == Space.STASH)
         return self._device.peek("tensors", stash + address, near.size)

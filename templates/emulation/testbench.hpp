@@ -9,8 +9,8 @@
 #include <numeric>
 #include <vector>
 
+#include "../engine/instruction.hpp"
 #include "../engine/links.hpp"
-#include "../engine/sequence.hpp"
 
 namespace bapipe {
 

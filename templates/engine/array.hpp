@@ -26,7 +26,7 @@ BAPIPE_UNIT bool run_array(const Instruction& in, Tensors& tensors, State& state
   const int in_place_reuse = Config::kInPlaceDistance;
 
   const Route route(in, kShares);
-  const Loading loading = route.turns_b ? kColumns : in[kMode] == kTurnedTile ? kColumn : kRow;
+  const Loading loading = route.turns_b ? kColumns : in[kArrayMode] == kTransposeB ? kColumn : kRow;
   const bool in_place = in[kInPlace];
   ArrayControl<P, Q> control(in, route);
   using Multipliers = Tile<Format, L, P, Q>;
@@ -72,7 +72,7 @@ array_cycles:
       transposer.enter(now.step, now.reads_b ? Multipliers::kSquares : 1, values);
     }
     if (now.turns_b || (route.turns_a && now.emits)) {
-      transposer.leave(now.step, now.turns_b ? Multipliers::kSquares : 1, in[kFill], values);
+      transposer.leave(now.step, now.turns_b ? Multipliers::kSquares : 1, in[kTileLines], values);
     }
     if (now.ends_pass) transposer.swap();
 

@@ -3,17 +3,17 @@
 // A tile takes these passes, each of a length that is known before the loop starts:
 //   kLoad    B is read, into the shadow tile or, if it has no exponents yet, into the transposer.
 //   kTurn    Only in that case: B leaves the transposer by columns, and is quantised.
-//   kGroups  Only in a kTurnedStream product: a group of A's rows enters the transposer, to leave
+//   kGroups  Only in a kTransposeA product: a group of A's rows enters the transposer, to leave
 //            it in the next pass. The first group enters during kTurn, if there is one.
 //   kDrain   The rows that are left meet the tile: all of them, or the last group.
 // Where the ports allow, the next tile's kLoad does kDrain's work too, and only the last tile has
 // a kDrain. The pass that fills the shadow tile has one more cycle, in which the tiles swap.
 //
-// In a kTurnedStream product a tile spans kFill points of the sums cursor, which is walked again
+// In a kTransposeA product a tile spans kTileLines points of the sums cursor, which is walked again
 // for B and for each group.
 //
-// kPack is no product. It has two tiles for each square of weights, and no rows meet them: the
-// first finds the square's exponent, and the second stores its values.
+// kPackWeights is no product. It has two tiles for each square of weights, and no rows meet them:
+// the first finds the square's exponent, and the second stores its values.
 #ifndef BAPIPE_ARRAY_CONTROL_HPP
 #define BAPIPE_ARRAY_CONTROL_HPP
 
@@ -43,11 +43,11 @@ struct Route {
 
   Route(const Instruction& in, bool shares_exponents) {
 #pragma HLS inline
-    packs = shares_exponents && in[kMode] == kPack;
+    packs = shares_exponents && in[kArrayMode] == kPackWeights;
     packed = shares_exponents && in[space(kB)] == kWeights;
     b_in_state = in[space(kB)] == kState;
-    turns_a = in[kMode] == kTurnedStream;
-    turns_b = shares_exponents && !packs && !packed && in[kMode] != kTurnedTile;
+    turns_a = in[kArrayMode] == kTransposeA;
+    turns_b = shares_exponents && !packs && !packed && in[kArrayMode] != kTransposeB;
     // Unless the transposer holds them, the rows need the tensors' port and the quantisers.
     const bool own_way = packs || packed || (b_in_state && !shares_exponents);
     overlaps = (turns_a || own_way) && !(b_in_state && in[kInPlace]);
@@ -60,9 +60,9 @@ class ArrayControl {
   ArrayControl(const Instruction& in, const Route& route)
       : route_(route), columns_(smaller(P, in[limit(kLane)] + 1)), walk_(in), tile_start_(in) {
 #pragma HLS inline
-    const int load = in[kFill] + !route.turns_b;
-    load_steps_ = larger(load, route.overlaps ? in[kGroup] : 0) + in[kIdle];
-    turn_steps_ = larger(columns_ + 1, route.turns_a ? in[kFill] : 0);
+    const int load = in[kTileLines] + !route.turns_b;
+    load_steps_ = larger(load, route.overlaps ? in[kGroupRows] : 0) + in[kIdleCycles];
+    turn_steps_ = larger(columns_ + 1, route.turns_a ? in[kTileLines] : 0);
     steps_left_ = load;
     last_step_ = load == 1;
     behind_.fill(0);
@@ -101,7 +101,7 @@ class ArrayControl {
       begin_pass(in, ends_tile);
     } else {
       opening_ = false;
-      present_ &= !last_point && step_ != in[kFill] - 1;
+      present_ &= !last_point && step_ != in[kTileLines] - 1;
       emitting_ &= step_ != last_row_;
       last_step_ = steps_left_ == 2;
       --steps_left_;
@@ -138,7 +138,7 @@ class ArrayControl {
                       bool takes_group) const {
 #pragma HLS inline
     const int depth = remaining(in, tile, kDepth, P), width = remaining(in, tile, kLane, Q);
-    const bool by_columns = in[kMode] == kTurnedTile, fills = step_ < in[kFill];
+    const bool by_columns = in[kArrayMode] == kTransposeB, fills = step_ < in[kTileLines];
     const bool has_line = route_.turns_a ? present_ : step_ < (by_columns ? width : depth);
     ArrayCycle now;
     now.step = step_;
@@ -167,7 +167,7 @@ class ArrayControl {
   void hand_back(const Instruction& in, const Point& tile, const Point& row, bool any) {
 #pragma HLS inline
     emitting_ = any && !route_.packs;
-    last_row_ = (route_.turns_a ? remaining(in, row, kDepth, P) : in[kGroup]) - 1;
+    last_row_ = (route_.turns_a ? remaining(in, row, kDepth, P) : in[kGroupRows]) - 1;
     for (int track = 0; track < kTracks; ++track) {
 #pragma HLS unroll
       const int of_group = row[track], of_tile = tile[track];
@@ -183,7 +183,7 @@ class ArrayControl {
     } else {
       phase_ = phase_ == kDrain ? kLoad : phase_ == kLoad && route_.turns_b ? kTurn : kGroups;
     }
-    const int group = in[kGroup];
+    const int group = in[kGroupRows];
     steps_left_ = phase_ == kLoad ? load_steps_ : phase_ == kTurn ? turn_steps_ : group;
     last_step_ = phase_ == kLoad ? load_steps_ == 1 : phase_ != kTurn && group == 1;
     step_ = offset_ = 0;

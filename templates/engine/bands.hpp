@@ -14,7 +14,7 @@ template <int L>
 using BandWord = Word<L / 2, uint32_t>;
 
 // The nearest bf16, halves away from zero. Infinity and NaN stay as they are, or become infinity.
-inline float shortened(float value) {
+inline float rounded_to_bf16(float value) {
 #pragma HLS inline
   const uint32_t half = exponent_of(value) == kNonFiniteExponent ? 0 : 0x8000;
   return float_of((bits_of(value) + half) & 0xffff0000u);
@@ -26,12 +26,12 @@ void read_band(const Word<W, uint32_t> (&band)[Depth][Banks], unsigned address, 
                Row<float, N>& values) {
 #pragma HLS inline
   constexpr int kWidth = smaller(N, Banks * W);
-  const bool halved = Config::kHalves && (address & kHalved);
-  const unsigned word = address % kHalved / (2 * W);
+  const bool is_bf16 = Config::kHasBf16 && (address & kBf16Bit);
+  const unsigned word = address % kBf16Bit / (2 * W);
   Row<uint32_t, kWidth> bits;
-  read_words(band, word << !halved, words_for<2 * W>(count) << !halved, bits);
+  read_words(band, word << !is_bf16, words_for<2 * W>(count) << !is_bf16, bits);
   values.fill(0.0f);
-  if (halved) {
+  if (is_bf16) {
     for (int i = 0; i < kWidth / 2; ++i) {
 #pragma HLS unroll
       values[2 * i] = float_of(bits[i] << 16);
@@ -51,20 +51,20 @@ void write_band(Word<W, uint32_t> (&band)[Depth][Banks], unsigned address, int c
                 const Row<float, N>& values) {
 #pragma HLS inline
   constexpr int kWidth = smaller(N, Banks * W);
-  const bool halved = Config::kHalves && (address & kHalved);
-  const unsigned word = address % kHalved / (2 * W);
+  const bool is_bf16 = Config::kHasBf16 && (address & kBf16Bit);
+  const unsigned word = address % kBf16Bit / (2 * W);
   Row<uint32_t, kWidth> bits;
   for (int i = 0; i < kWidth; ++i) {
 #pragma HLS unroll
     bits[i] = bits_of(values[i]);
   }
-  if (halved) {
+  if (is_bf16) {
     for (int i = 0; i < kWidth / 2; ++i) {
 #pragma HLS unroll
       bits[i] = bits_of(values[2 * i]) >> 16 | (bits_of(values[2 * i + 1]) & 0xffff0000u);
     }
   }
-  write_words(band, word << !halved, words_for<2 * W>(count) << !halved, bits);
+  write_words(band, word << !is_bf16, words_for<2 * W>(count) << !is_bf16, bits);
 }
 
 // One of the engine's own memories and the bands, as one space of addresses. Without Reaches, the
@@ -74,7 +74,7 @@ struct WithBands {
   Own& own;
   const Fetched& fetched;
   Spilled& spilled;
-  const bool shortens;
+  const bool stores_bf16;
   const int echo;
 };
 
@@ -83,14 +83,14 @@ WithBands<Config, Reaches, Own, Fetched, Spilled> with_bands(const Instruction& 
                                                              const Fetched& fetched,
                                                              Spilled& spilled) {
 #pragma HLS inline
-  return {own, fetched, spilled, in[kShortens] != 0, in[kEcho]};
+  return {own, fetched, spilled, in[kStoresBf16] != 0, in[kEchoOffset]};
 }
 
 template <class Config, bool Reaches, class Own, class Fetched, class Spilled, int N>
 void read_values(const WithBands<Config, Reaches, Own, Fetched, Spilled>& memory, unsigned address,
                  int count, Row<float, N>& values) {
 #pragma HLS inline
-  if (Reaches && (address & kInBand)) {
+  if (Reaches && (address & kBandBit)) {
     read_band<Config>(memory.fetched, address, count, values);
   } else {
     read_values(memory.own, address, count, values);
@@ -103,14 +103,14 @@ void write_values(const WithBands<Config, Reaches, Own, Fetched, Spilled>& memor
 #pragma HLS inline
   Row<float, N> stored;
   stored = values;
-  if (Config::kHalves && memory.shortens) {
+  if (Config::kHasBf16 && memory.stores_bf16) {
     for (int i = 0; i < N; ++i) {
 #pragma HLS unroll
-      stored[i] = shortened(values[i]);
+      stored[i] = rounded_to_bf16(values[i]);
     }
   }
-  if (!Reaches || !(address & kInBand)) write_values(memory.own, address, count, stored);
-  if (Reaches && ((address + memory.echo) & kInBand)) {
+  if (!Reaches || !(address & kBandBit)) write_values(memory.own, address, count, stored);
+  if (Reaches && ((address + memory.echo) & kBandBit)) {
     write_band<Config>(memory.spilled, address + memory.echo, count, stored);
   }
 }

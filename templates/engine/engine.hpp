@@ -5,8 +5,8 @@
 
 #include "array.hpp"
 #include "bands.hpp"
+#include "instruction.hpp"
 #include "lookup.hpp"
-#include "sequence.hpp"
 #include "vector.hpp"
 
 namespace bapipe {
@@ -40,7 +40,8 @@ instructions:
         if (builds<Config>(kLookup)) met = run_lookup<Config>(in, operands, state);
         break;
     }
-    non_finite = in[kFlagUse] != kLowersFlag && (non_finite || (met && in[kFlagUse] == 0));
+    non_finite =
+        in[kFlagUse] != kLowersFlag && (non_finite || (met && in[kFlagUse] == kRaisesFlag));
     BAPIPE_PROBE(retire(entry));
   }
 }

@@ -44,7 +44,7 @@ lookup_positions:
     walk.locate(in, at);
     const int row = read_position<Config>(in, at, tensors, state);
     const int start = larger(row, 0) * in[kPitch];
-    const bool counts = row >= 0 && !(adds && row + 1 == in[kSkipped]);
+    const bool counts = row >= 0 && !(adds && row + 1 == in[kPaddingRowPlusOne]);
     fault |= row < 0;
 
     Row<float, L> moved;

@@ -4,8 +4,8 @@
 #define BAPIPE_MOVERS_HPP
 
 #include "bands.hpp"
+#include "instruction.hpp"
 #include "links.hpp"
-#include "sequence.hpp"
 
 namespace bapipe {
 

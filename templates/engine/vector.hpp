@@ -59,7 +59,7 @@ void read_operand(const Instruction& in, const Point& at, int wanted, const Tens
 #pragma HLS inline
   constexpr int L = Config::kLanes;
   const int which = wanted & 1 ? kA : wanted & 2 ? kB : wanted & 4 ? kC : kOut;
-  const int how = which != kOut ? of_operand(in, kRead, which) : in[kNarrow] ? kOneValue : 0;
+  const int how = which != kOut ? of_operand(in, kReads, which) : in[kNarrow] ? kOneValue : 0;
   const unsigned address = of_operand(at, kA, which);
   const bool exists = which == kOut ? in[kResumes] != 0 : (how & kEachBlock) || inside(in, at);
   const int lanes = !exists ? 0 : how & kOneValue ? L : remaining(in, at, kLane, V);
@@ -146,10 +146,10 @@ vector_cycles:
       take_fold(held.a, fold, a);
       take_fold(held.b, fold, b);
       take_fold(held.c, fold, c);
-      apply_lanes(in[kMode], a, b, c, part);
-      if (in[kMode] >= kDivide) {
+      apply_lanes(in[kFunction], a, b, c, part);
+      if (in[kFunction] >= kDivide) {
         part[0] = apply_narrow<Config::kNarrowFunctions>(
-            in[kMode], a[0], b[0], c[0], seed ^ in[kSalt], first_sample + at[kB], at[kA]);
+            in[kFunction], a[0], b[0], c[0], seed ^ in[kSalt], first_sample + at[kB], at[kA]);
       }
       const bool exists = inside(in, at), goes_on = !first_block || in[kResumes];
       if (!exists) part.fill(nothing);
@@ -162,7 +162,7 @@ vector_cycles:
         carried = held.c;
       }
       take_fold(carried, fold, other);
-      if (goes_on || (exists && in[kMode] == kMultiplyAdd)) {
+      if (goes_on || (exists && in[kFunction] == kMultiplyAdd)) {
         combine_lanes<Config>(goes_on && in[kByMax], other, part);
       }
       put_fold(part, fold, result);
@@ -183,8 +183,8 @@ vector_cycles:
         unread = each_block;
         first_block = walk.sums.advance(in);
         if (first_block) done = walk.outer.advance(in);
-        waiting = !first_block && in[kIdle] != 0;
-        wait_left = in[kIdle];
+        waiting = !first_block && in[kIdleCycles] != 0;
+        wait_left = in[kIdleCycles];
       }
       if (first_block) unread |= output;
       walk.locate(in, at);

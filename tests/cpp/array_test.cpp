@@ -29,21 +29,21 @@ static void set_loop(Instruction& in, int nest, int level, int length, int step,
 template <int kP, int kQ>
 static void describe(Instruction& in, int mode, int rows, int depth, int columns) {
   in.fill(0);
-  in[kMode] = mode;
+  in[kArrayMode] = mode;
   in[origin(kA)] = kLeft, in[origin(kB)] = kRight, in[origin(kOut)] = kResult;
   in[limit(kLane)] = columns - 1;
   in[kPitch] = kPad;
-  in[kIdle] = 40;
-  const bool by_columns = mode == kTurnedTile;
+  in[kIdleCycles] = 40;
+  const bool by_columns = mode == kTransposeB;
   set_loop(in, kOuter, 0, columns, kQ, {{kB, by_columns ? kPad : 1}, {kOut, 1}, {kLane, 1}});
-  if (mode == kTurnedStream) {
+  if (mode == kTransposeA) {
     in[limit(kDepth)] = rows - 1;
-    in[kFill] = smaller(kP, depth), in[kGroup] = larger(in[kFill], smaller(kP, rows));
+    in[kTileLines] = smaller(kP, depth), in[kGroupRows] = larger(in[kTileLines], smaller(kP, rows));
     set_loop(in, kSums, 0, depth, 1, {{kA, kPad}, {kB, kPad}});
     set_loop(in, kRows, 0, rows, kP, {{kA, 1}, {kOut, kPad}, {kDepth, 1}});
   } else {
     in[limit(kDepth)] = depth - 1;
-    in[kFill] = by_columns ? smaller(kQ, columns) : smaller(kP, depth), in[kGroup] = rows;
+    in[kTileLines] = by_columns ? smaller(kQ, columns) : smaller(kP, depth), in[kGroupRows] = rows;
     set_loop(in, kSums, 0, depth, kP, {{kA, 1}, {kB, by_columns ? 1 : kPad}, {kDepth, 1}});
     set_loop(in, kRows, 0, rows, 1, {{kA, kPad}, {kOut, kPad}});
   }
@@ -53,10 +53,10 @@ template <class Config>
 static void quantise_right(Memories& m) {
   Instruction in;
   in.fill(0);
-  in[kMode] = kPack, in[space(kB)] = kState;
+  in[kArrayMode] = kPackWeights, in[space(kB)] = kState;
   in[origin(kB)] = in[origin(kOut)] = kRight;
   in[limit(kLane)] = kPad - 1, in[limit(kDepth)] = 3;
-  in[kFill] = 4, in[kGroup] = 1, in[kPitch] = kPad;
+  in[kTileLines] = 4, in[kGroupRows] = 1, in[kPitch] = kPad;
   set_loop(in, kSums, 0, 2, 1, {});
   set_loop(in, kOuter, 0, kPad, Config::kArrayColumns, {{kB, 1}, {kOut, 1}, {kLane, 1}});
   set_loop(in, kOuter, 1, kPad, 4, {{kB, kPad}, {kOut, kPad}});
@@ -71,7 +71,7 @@ static void multiply(double tolerance) {
   using Config = ArrayConfig<Format, P, Q>;
   Memories& m = random_memories();
   const int rows = random_size(), depth = random_size(), columns = random_size();
-  const int mode = random_int(kStraight, kTurnedStream);
+  const int mode = random_int(kStraight, kTransposeA);
   Instruction in;
   describe<P, Q>(in, mode, rows, depth, columns);
   const bool in_place = random_int(0, 1), weights = random_int(0, 1);
@@ -86,8 +86,8 @@ static void multiply(double tolerance) {
     for (int j = 0; j < columns; ++j) {
       double sum = in_place ? value_at(out, kResult + i * kPad + j) : 0;
       for (int k = 0; k < depth; ++k) {
-        const int a = mode == kTurnedStream ? k * kPad + i : i * kPad + k;
-        const int b = mode == kTurnedTile ? j * kPad + k : k * kPad + j;
+        const int a = mode == kTransposeA ? k * kPad + i : i * kPad + k;
+        const int b = mode == kTransposeB ? j * kPad + k : k * kPad + j;
         sum += double(value_at(m.tensors, kLeft + a)) *
                value_at(weights ? m.state : m.tensors, kRight + b);
       }

@@ -24,7 +24,7 @@ static void walk_once(const Instruction& in, Cursor<kRows>& cursor, int points) 
 int main() {
   for (int trial = 0; trial < 300; ++trial) {
     Instruction in;
-    for (int field = 0; field < kFields; ++field) in[field] = random_int(-50, 50);
+    for (int field = 0; field < kRegisters; ++field) in[field] = random_int(-50, 50);
     int points = 1;
     for (int level = 0; level < kLevels; ++level) {
       in[repeats(kRows, level)] = random_int(0, 3);

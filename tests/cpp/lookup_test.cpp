@@ -17,7 +17,7 @@ static bool run(Memories& m, const std::vector<float>& positions, bool adds, int
   const int table = adds ? kOut : kA, data = adds ? kA : kOut;
   Instruction in;
   in.fill(0);
-  in[kInPlace] = adds, in[kPitch] = kRowPitch, in[kSkipped] = skipped;
+  in[kInPlace] = adds, in[kPitch] = kRowPitch, in[kPaddingRowPlusOne] = skipped;
   in[space(table)] = kState, in[origin(data)] = kData, in[origin(kB)] = kPositions;
   in[limit(kDepth)] = kTableRows - 1, in[limit(kLane)] = kWidth - 1;
   in[repeats(kOuter, 0)] = positions.size() - 1, in[repeats(kRows, 0)] = 1;

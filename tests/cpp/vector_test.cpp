@@ -27,7 +27,7 @@ static void map(int function, bool narrow) {
   value_at(m.state, 6) = value_at(m.tensors, 3);
   Instruction in;
   in.fill(0);
-  in[kMode] = function, in[kNarrow] = narrow;
+  in[kFunction] = function, in[kNarrow] = narrow;
   in[reads(kA)] = narrow ? kEachPoint | kOneValue : kEachPoint;
   in[reads(kB)] = kEachBlock | kOneValue, in[space(kB)] = kState, in[origin(kB)] = 6;
   in[immediate(kC)] = bits_of(0.25f);
@@ -46,7 +46,7 @@ static void pool(bool by_max) {
   Memories& m = random_memories();
   Instruction in;
   in.fill(0);
-  in[kByMax] = by_max, in[kIdle] = 11;
+  in[kByMax] = by_max, in[kIdleCycles] = 11;
   in[reads(kA)] = kEachPoint, in[immediate(kB)] = bits_of(1.0f);
   in[origin(kA)] = -8, in[origin(kEdge0)] = -1, in[origin(kOut)] = kResult;
   in[limit(kEdge0)] = 4, in[limit(kLane)] = 7;

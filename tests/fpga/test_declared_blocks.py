@@ -58,7 +58,7 @@ def test_the_blocks_that_the_sources_declare_are_those_of_the_estimate(options, 
             blocks["bram"] += port_blocks(sources.files[sources.receiver_source].decode(), 512)
         rows = Tables(kernel.program)
         lengths = kernel.program.tables._replace(
-            entries=sum(len(x) + 1 for lines in rows.instructions.values() for *_, x in lines),
+            entries=sum(len(x.entries) for own in rows.instructions.values() for x in own),
             phases=len(rows.phases),
             bursts=max(len(rows.fetches), len(rows.spills)),
         )

@@ -38,7 +38,9 @@ def test_a_second_read_of_one_bank(tmp_path):
 
 
 def test_a_sum_that_comes_back_too_soon(tmp_path):
-    result = verified_with(tmp_path, "stage_0/program.hpp", r"\{kIdle, \d+\}", "{kIdle, 0}")
+    result = verified_with(
+        tmp_path, "stage_0/program.hpp", r"\{kIdleCycles, \d+\}", "{kIdleCycles, 0}"
+    )
     assert "dependence in the array loop, memory partials" in violations(result)
     assert "dependence in the vector loop, memory partials" in violations(result)
     assert result.gradient_error < 1e-4
@@ -103,7 +105,7 @@ def test_a_writer_that_spills_where_the_next_band_is_fetched(tmp_path):
 
 
 def test_a_loop_that_takes_an_extra_cycle(tmp_path):
-    idle = "wait_left = in[kIdle]"
+    idle = "wait_left = in[kIdleCycles]"
     result = verified_with(tmp_path, "engine/vector.hpp", re.escape(idle), idle + " + 1")
     assert result.stages[0].counted_cycles > result.stages[0].predicted_cycles
     assert all("cycles" in fault for fault in result.faults)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from bapipe_hls._fpga.isa import Instruction, Loop, Track, Unit, points
+from bapipe_hls._fpga.isa import ArrayMode, Instruction, Loop, Track, Unit, points
 from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.units.cursors import Tracks, check_depth, merged, split_rows
@@ -12,7 +12,11 @@ from bapipe_hls._ir.primitive import Primitive, along
 from bapipe_hls._ir.products import Orientation, roles_of
 from bapipe_hls._ir.views import Home, ceil_div
 
-PACK = "kPack"  # the mode that quantises weights
+_MODES = {
+    Orientation.STRAIGHT: ArrayMode.STRAIGHT,
+    Orientation.TURNED_TILE: ArrayMode.TRANSPOSE_B,
+    Orientation.TURNED_STREAM: ArrayMode.TRANSPOSE_A,
+}
 _AMONG_TENSORS = (Home.ACTIVATION, Home.FETCHED, Home.PASSING)  # which the array reads by one port
 
 
@@ -22,13 +26,13 @@ class _TileCycles(NamedTuple):
 
 
 def _is_turned(instruction: Instruction) -> bool:
-    return instruction.mode == Orientation.TURNED_STREAM.value
+    return instruction.array_mode is ArrayMode.TRANSPOSE_A
 
 
 def _tile_cycles(instruction: Instruction, shape: EngineShape) -> _TileCycles:
-    fill, group = instruction.fill, instruction.group
+    fill, group = instruction.tile_lines, instruction.group_rows
     packed, turns_a = instruction.packed is not None, _is_turned(instruction)
-    by_columns = instruction.mode == Orientation.TURNED_TILE.value
+    by_columns = instruction.array_mode is ArrayMode.TRANSPOSE_B
     turns_b = shape.number_format.shares_exponents and not packed and not by_columns
     b_in_state = not packed and instruction.buffers[Track.B].home not in _AMONG_TENSORS
     own_way = packed or (b_in_state and not shape.number_format.shares_exponents)
@@ -44,7 +48,9 @@ def _tile_cycles(instruction: Instruction, shape: EngineShape) -> _TileCycles:
 
 def tile_count(instruction: Instruction) -> int:
     """How many tiles add up to one result."""
-    return ceil_div(points(instruction.sums), instruction.fill if _is_turned(instruction) else 1)
+    return ceil_div(
+        points(instruction.sums), instruction.tile_lines if _is_turned(instruction) else 1
+    )
 
 
 def busy_tile_cycles(instruction: Instruction, shape: EngineShape) -> int:
@@ -55,13 +61,17 @@ def busy_tile_cycles(instruction: Instruction, shape: EngineShape) -> int:
 def array_cycles(instruction: Instruction, shape: EngineShape) -> int:
     alone, period = _tile_cycles(instruction, shape)
     tiles = points(instruction.outer) * tile_count(instruction)
-    return alone + (tiles - 1) * (period + instruction.idle) + shape.array_depth
+    return alone + (tiles - 1) * (period + instruction.idle_cycles) + shape.array_depth
 
 
 def array_partial_rows(instruction: Instruction) -> int:
-    if instruction.in_place or instruction.mode == PACK or tile_count(instruction) == 1:
+    if (
+        instruction.in_place
+        or instruction.array_mode is ArrayMode.PACK_WEIGHTS
+        or tile_count(instruction) == 1
+    ):
         return 0
-    return instruction.group * (points(instruction.rows) if _is_turned(instruction) else 1)
+    return instruction.group_rows * (points(instruction.rows) if _is_turned(instruction) else 1)
 
 
 def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
@@ -96,26 +106,25 @@ def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
 
     held = roles.held.buffer
     instruction = Instruction(
-        Unit.ARRAY,
-        product.note,
-        {Track.A: roles.streamed.buffer, Track.B: held, Track.OUT: product.out.buffer},
-        Track.B if shape.number_format.shares_exponents and held.tiled else None,
-        tracks.origins,
-        tracks.limits,
-        outer,
-        sums,
-        rows,
-        mode=roles.orientation.value,
+        unit=Unit.ARRAY,
+        buffers={Track.A: roles.streamed.buffer, Track.B: held, Track.OUT: product.out.buffer},
+        packed=Track.B if shape.number_format.shares_exponents and held.tiled else None,
+        origins=tracks.origins,
+        limits=tracks.limits,
+        outer=outer,
+        sums=sums,
+        rows=rows,
+        array_mode=_MODES[roles.orientation],
         in_place=product.adds_to_out,
-        fill=fill,
-        group=group,
+        tile_lines=fill,
+        group_rows=group,
         pitch=pitch,
         advances=tracks.advances,
     )
     if tile_count(instruction) == 1:
         return instruction
     distance = shape.in_place_distance if product.adds_to_out else REUSE_DISTANCE
-    return replace(instruction, idle=max(0, distance - busy_tile_cycles(instruction, shape)))
+    return replace(instruction, idle_cycles=max(0, distance - busy_tile_cycles(instruction, shape)))
 
 
 _ROW, _COLUMN = 2, 3
@@ -130,17 +139,16 @@ def lower_quantise(primitive: Primitive, shape: EngineShape) -> Instruction:
     lengths = {Track.LANE: columns, Track.DEPTH: fill}
     tracks = Tracks(primitive, indices | {Track.LANE: along(_COLUMN)}, lengths)
     return Instruction(
-        Unit.ARRAY,
-        primitive.note,
-        {track: x.buffer for track, x in ends.items()},
-        Track.OUT,
-        tracks.origins,
-        tracks.limits,
+        unit=Unit.ARRAY,
+        buffers={track: x.buffer for track, x in ends.items()},
+        packed=Track.OUT,
+        origins=tracks.origins,
+        limits=tracks.limits,
         outer=tracks.nest(range(_COLUMN + 1), {_ROW: shape.lanes, _COLUMN: shape.columns}),
         sums=[Loop(2, (0,) * len(Track))],
-        mode=PACK,
-        fill=fill,
-        group=1,
+        array_mode=ArrayMode.PACK_WEIGHTS,
+        tile_lines=fill,
+        group_rows=1,
         pitch=tracks.stride(_ROW, Track.B),
         advances=tracks.advances,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._fpga.isa import LEVELS, Loop, Nest, Track, points
+from bapipe_hls._fpga.isa import LEVELS, Loop, Loops, Track, points
 from bapipe_hls._ir.primitive import Index, Primitive
 from bapipe_hls._ir.views import ceil_div, divisors
 
@@ -67,7 +67,7 @@ def merged(loops: Iterable[Loop]) -> list[Loop]:
     return result
 
 
-def split_rows(loops: Nest, keeps_partials: bool) -> tuple[list[Loop], list[Loop]]:
+def split_rows(loops: Loops, keeps_partials: bool) -> tuple[list[Loop], list[Loop]]:
     """The inner loops that make a block, and the rest. Their order is kept."""
     rows, rest = list(loops[:LEVELS]), list(loops[LEVELS:])
     if not keeps_partials:
@@ -84,7 +84,7 @@ def split_rows(loops: Nest, keeps_partials: bool) -> tuple[list[Loop], list[Loop
     return rows, rest
 
 
-def check_depth(note: str, *nests: Nest) -> None:
+def check_depth(note: str, *nests: Loops) -> None:
     if any(len(nest) > LEVELS for nest in nests):
         raise InputError(
             f"A layer's {note} has more separate axes than the engine's loops can follow. "

@@ -19,9 +19,8 @@ def lower_lookup(lookup: Primitive, lanes: int) -> Instruction:
     rows = tracks.nest((i for i in range(chosen) if i not in positions.loops), {lane: lanes})
     check_depth(lookup.note, outer, rows)
     return Instruction(
-        Unit.LOOKUP,
-        lookup.note,
-        {track: x.buffer for track, x in accesses.items()},
+        unit=Unit.LOOKUP,
+        buffers={track: x.buffer for track, x in accesses.items()},
         origins=tracks.origins,
         limits=tracks.limits,
         outer=outer,
@@ -29,5 +28,5 @@ def lower_lookup(lookup: Primitive, lanes: int) -> Instruction:
         advances=tracks.advances,
         in_place=lookup.adds_to_out,
         pitch=tracks.stride(chosen, Track.OUT if lookup.adds_to_out else Track.A),
-        skipped=0 if lookup.padding_row is None else lookup.padding_row + 1,
+        padding_row_plus_one=0 if lookup.padding_row is None else lookup.padding_row + 1,
     )

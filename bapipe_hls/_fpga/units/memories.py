@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bapipe_hls._fpga.isa import ENTRY_WIDTHS, ActionRow, BurstRow, PhaseRow, rom_widths
 from bapipe_hls._fpga.shape import EngineShape, Extras
 from bapipe_hls._resources import Resources
 
@@ -21,9 +22,7 @@ _URAM_DEPTH, _URAM_WIDTH = 4096, 72
 _LEAST_DEPTH = 16  # Vitis would make registers of less, and a dependence pragma cannot help those
 _LUT_ROM_DEPTH = 64
 _SERVICE_ACTIONS = 8
-# Vitis makes a ROM of each member of a table's struct. These are their widths in bits.
-_ENTRY_WIDTHS, _PHASE_WIDTHS = (8, 32), (18,) * 10
-_BURST_WIDTHS, _ACTION_WIDTHS = (3, 32, 18, 18, 32, 32, 32), (32,) * 9
+_PHASE_WIDTHS, _BURST_WIDTHS, _ACTION_WIDTHS = map(rom_widths, (PhaseRow, BurstRow, ActionRow))
 BANDS = ("fetched", "spilled")
 _Size = TypeVar("_Size", int, Counts)
 
@@ -94,7 +93,7 @@ def _rom_blocks(depth: ArrayLike, widths: tuple[int, ...]) -> Counts:
 
 def table_blocks(tables: Tables[_Size]) -> Counts:
     return np.asarray(
-        _rom_blocks(tables.entries, _ENTRY_WIDTHS)
+        _rom_blocks(tables.entries, ENTRY_WIDTHS)
         + _rom_blocks(tables.phases, _PHASE_WIDTHS)
         + _rom_blocks(tables.bursts, _BURST_WIDTHS) * 2
         + _rom_blocks(tables.passes + _SERVICE_ACTIONS, _ACTION_WIDTHS)

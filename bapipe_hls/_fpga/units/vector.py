@@ -3,7 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bapipe_hls._fpga.isa import LEVELS, Instruction, Loop, Read, Track, Unit, points
+from bapipe_hls._fpga.isa import (
+    LEVELS,
+    OPERANDS,
+    Function,
+    Instruction,
+    Loop,
+    Read,
+    Track,
+    Unit,
+    points,
+)
 from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.units.cursors import Tracks, check_depth, split_rows
@@ -15,7 +25,7 @@ def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
     out, lane = primitive.out, primitive.out.lane_loop
     if not primitive.runs_in_lanes(lane):
         lane = None
-    sources = {Track(i): x for i, x in enumerate(primitive.operands) if isinstance(x, Access)}
+    sources = {OPERANDS[i]: x for i, x in enumerate(primitive.operands) if isinstance(x, Access)}
     indices = {track: x.address for track, x in (*sources.items(), (Track.OUT, out))}
     if draw := primitive.draw:
         indices[Track.A], indices[Track.B] = draw.element, draw.sample
@@ -29,13 +39,12 @@ def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
     order = sorted(out.loops, key=lambda loop: -abs(tracks.stride(loop, Track.OUT)))
     kept = tracks.nest(order, steps)
     base = Instruction(
-        Unit.VECTOR,
-        primitive.note,
-        {track: x.buffer for track, x in (*sources.items(), (Track.OUT, out))},
+        unit=Unit.VECTOR,
+        buffers={track: x.buffer for track, x in (*sources.items(), (Track.OUT, out))},
         origins=tracks.origins,
         limits=tracks.limits,
         sums=tracks.nest(primitive.reduced, {}),
-        mode=primitive.op.value,
+        function=Function[primitive.op.name],
         narrow=lane is None,
         folds=1 if lane is None else shape.vector_folds,
         by_max=primitive.by_max,
@@ -81,7 +90,7 @@ def _blocked(
     if not base.sums:
         return instruction
     distance = REUSE_DISTANCE + base.folds - 1  # the first fold reads, and the last writes
-    return replace(instruction, idle=max(0, distance - busy_block_cycles(instruction)))
+    return replace(instruction, idle_cycles=max(0, distance - busy_block_cycles(instruction)))
 
 
 def _point_cycles(reads: Sequence[Read], output: bool) -> int:
@@ -98,6 +107,8 @@ def busy_block_cycles(instruction: Instruction, reads_output: bool = False) -> i
 
 
 def vector_iterations(instruction: Instruction) -> int:
-    later = (points(instruction.sums) - 1) * (busy_block_cycles(instruction) + instruction.idle)
+    later = (points(instruction.sums) - 1) * (
+        busy_block_cycles(instruction) + instruction.idle_cycles
+    )
     first = busy_block_cycles(instruction, instruction.in_place)
     return points(instruction.outer) * (first + later)
