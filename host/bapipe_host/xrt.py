@@ -26,6 +26,19 @@ def reset_advice(address: str) -> str:
     return f"Reset card {address} with `xrt-smi reset` (`xbutil reset` in older XRT)"
 
 
+def skip_destructors_at_exit() -> None:
+    """Call this when a card must be left open. The process then ends with its usual status, after
+    Python's own clean-up, but without running any library's static destructors.
+
+    XRT's destructors close the kernels that are still open, through a table that they have already
+    freed, which can crash. The kernel driver releases the card in any case.
+    """
+    libc = ctypes.CDLL(None)
+    # Handlers run last to first, and each is passed the exit status.
+    libc.on_exit(libc["_exit"], None)
+    libc.on_exit(libc.fcloseall, None)
+
+
 class Card:
     """`address` is the card's number in XRT's list, or its PCIe address."""
 
@@ -65,6 +78,8 @@ class Card:
         """A kernel or a copy that is still running keeps the buffers until the process ends."""
         if not self.copying and all(unit.settles() for unit in self._units):
             self.handles.close()
+        else:
+            skip_destructors_at_exit()
 
 
 class _Buffer:
