@@ -12,7 +12,6 @@ from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.tables import Tables
 from bapipe_hls._fpga import isa
 from bapipe_hls._fpga import shape as depths
-from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
 from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.ports import receiver_lanes
@@ -109,7 +108,6 @@ def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
         "shape": shape,
         "receiver_lanes": receiver_lanes(stage.site, shape.beat_lanes),
         "depths": depths,
-        "reuse_distance": REUSE_DISTANCE,
         "program": program,
         "memories": kernel.memories,
         "tables": Tables(program),

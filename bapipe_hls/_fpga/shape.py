@@ -16,6 +16,9 @@ _ADD, _SLOWEST_ADD, _MULTIPLY, _INTEGER_MAC, _DIVIDE, _EXP = 7, 11, 4, 4, 30, 14
 _ADDRESS, _READ, _WRITE, _QUANTISE, _TO_FLOAT = 4, 3, 2, 4, 5
 _FABRIC_ADD, _TRANSPOSE = 5, 6  # the transposer is two rotators and a memory
 
+# A program leaves this many cycles between writing a partial sum and reading it again.
+# It covers the slowest reported float adder, a memory's read and write, and their multiplexers.
+REUSE_DISTANCE = 16
 FETCH_DEPTH = 6
 MOVER_DEPTH = 12  # with the sum that gives a burst its address
 PHASE_DEPTH = 6

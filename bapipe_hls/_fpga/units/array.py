@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import ArrayMode, Instruction, Loop, Track, Unit, points
-from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape
 from bapipe_hls._fpga.units.cursors import Tracks, check_depth, merged, split_rows
 from bapipe_hls._ir.primitive import Primitive, along
 from bapipe_hls._ir.products import Orientation, roles_of

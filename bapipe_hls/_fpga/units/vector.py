@@ -14,8 +14,7 @@ from bapipe_hls._fpga.isa import (
     Unit,
     points,
 )
-from bapipe_hls._fpga.passes.reductions import REUSE_DISTANCE
-from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape
 from bapipe_hls._fpga.units.cursors import Tracks, check_depth, split_rows
 from bapipe_hls._ir.primitive import Access, Primitive, along
 from bapipe_hls._ir.views import Home
