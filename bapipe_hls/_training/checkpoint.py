@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from bapipe_hls._text import listed
 
 _NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")
 _HEADER_BYTES, _MODEL_BYTES, _MOST_TENSORS = 2**26, 2**27, 200_000
-_VALUES = "value"
+_VALUES, _FROZEN = "value", "frozen"
 _DAMAGE = SafetensorError, zlib.error, OSError, ValueError, KeyError, TypeError, AttributeError
 
 
@@ -67,13 +67,15 @@ class Checkpoint:
     position: Position | None
     origin: Origin | None = None  # version 1 has none
     data: str | None = None  # the digest of the data set that `position` is in
+    # Tensors that an earlier release trained and this one does not. They replace the model's own.
+    frozen: Tensors = field(default_factory=dict)
 
     @property
     def tensors(self) -> Tensors:
         groups = zip(_groups(self.optimizer), (self.values, *self.moments), strict=True)
         return {
             f"{group}/{name}": np.require(tensor, "<f4", "C")
-            for group, tensors in groups
+            for group, tensors in (*groups, (_FROZEN, self.frozen))
             for name, tensor in tensors.items()
         }
 
@@ -153,7 +155,7 @@ def read_checkpoint(folder: Path, graph: Graph | None = None) -> Checkpoint:
             checkpoint = _parsed(record, tensors)
             if record.pop("sha256") != _digest(record, tensors):
                 raise ValueError("its checksum is wrong")
-            if spoiled := non_finite(checkpoint.values, *checkpoint.moments):
+            if spoiled := non_finite(checkpoint.values, checkpoint.frozen, *checkpoint.moments):
                 raise ValueError(f"it has infinity or NaN in {listed(spoiled)}")
         except InputError:
             raise
@@ -174,7 +176,8 @@ def _check_size(path: Path, graph: Graph | None) -> None:
         if file.read(size).count(b'"data_offsets"') > _MOST_TENSORS:
             raise ValueError(f"it passes the limit of {_MOST_TENSORS:,} tensors")
     if graph:
-        values = sum(x.value.nbytes for x in graph.parameters.values())
+        # Version 1 may hold a copy of a tied tensor for each layer that reads it.
+        values = sum(x.value.nbytes * max(len(x.users), 1) for x in graph.parameters.values())
         copies = max(len(_groups(name)) for name in OPTIMIZERS)
         if (size := path.stat().st_size) > _HEADER_BYTES + copies * values:
             raise InputError(
@@ -194,11 +197,13 @@ def _check_version(record: Mapping[str, str]) -> None:
 
 
 def _parsed(record: Mapping[str, str], tensors: Tensors) -> Checkpoint:
-    groups: dict[str, dict[str, np.ndarray]] = {x: {} for x in _groups(record["optimizer"])}
+    groups: dict[str, dict[str, np.ndarray]] = {
+        x: {} for x in (_FROZEN, *_groups(record["optimizer"]))
+    }
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = tensor
-    values, *moments = groups.values()
+    frozen, values, *moments = groups.values()
     counts = Counts(*(json.loads(record[key]) for key in Counts._fields))
     position = json.loads(record["position"])
     state = record["optimizer"], values, moments, counts, position and Position(**position)
@@ -209,4 +214,4 @@ def _parsed(record: Mapping[str, str], tensors: Tensors) -> Checkpoint:
     if not inflater.eof:
         raise ValueError(f"its model is cut short, or passes the limit of {_MODEL_BYTES:,} bytes")
     origin = Origin(model, *(json.loads(record[key]) for key in Origin._fields[1:]))
-    return Checkpoint(*state, origin, json.loads(record["data"]))
+    return Checkpoint(*state, origin, json.loads(record["data"]), frozen)

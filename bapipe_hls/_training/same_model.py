@@ -6,17 +6,17 @@ depends on our classes, or on how a release reads ONNX.
 
 import hashlib
 from collections.abc import Collection
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.model import Model
-from bapipe_hls._frontend.saving import filled
+from bapipe_hls._frontend.saving import filled, trained_proto
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
-from bapipe_hls._graph.weights import Shape, Weight
+from bapipe_hls._graph.weights import Floats, Role, Shape, Weight
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._text import listed
 from bapipe_hls._training.checkpoint import Checkpoint, Origin
@@ -27,17 +27,23 @@ _ADVICE = (
 )
 
 
-def check_suits(checkpoint: Checkpoint, optimizer: str, shapes: dict[str, tuple[int, ...]]) -> None:
-    """`shapes` are those of the tensors that the plan changes."""
+def check_suits(
+    checkpoint: Checkpoint, optimizer: str, graph: Graph, changing: Collection[str]
+) -> None:
+    """`changing` names the tensors that the plan changes."""
     if checkpoint.optimizer != optimizer:
         raise InputError(
             f"It holds the state of {checkpoint.optimizer}, but the plan's optimizer is "
             f"{optimizer}. Plan with --optimizer {checkpoint.optimizer}."
         )
-    if odd := {(name, x.shape) for name, x in checkpoint.values.items()} ^ set(shapes.items()):
+    shapes = {name: parameter.value.shape for name, parameter in graph.parameters.items()}
+    saved = {(name, x.shape) for name, x in checkpoint.values.items()}
+    odd = {name for name, _ in saved ^ {(name, shapes[name]) for name in changing}}
+    odd |= {name for name, x in checkpoint.frozen.items() if shapes.get(name) != x.shape}
+    if odd:
         raise InputError(
             "It is for another model, or other --freeze, --unfreeze or --batchnorm options: these "
-            f"tensors are missing, extra or of another shape: {listed(sorted(dict(odd)))}."
+            f"tensors are missing, extra or of another shape: {listed(sorted(odd))}."
         )
 
 
@@ -56,12 +62,13 @@ def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: 
     options = recipe.freeze, recipe.unfreeze
     graph = import_graph(model, recipe.input_shapes, *options)  # the plan's has split layers
     shapes = recipe.input_shapes or {name: tuple(x) for name, x in saved.input_shapes.items()}
+    values = {**checkpoint.values, **checkpoint.frozen}
     try:
-        earlier = import_graph(filled(saved.model, model, checkpoint.values), shapes, *options)
+        earlier = import_graph(filled(saved.model, model, values), shapes, *options)
     except InputError as error:
         cause = str(error).rstrip(".")
         raise InputError(f"It is for another model: {cause}. {_ADVICE}") from None
-    before, now = (_fingerprints(x, checkpoint.values) for x in (earlier, graph))
+    before, now = (_fingerprints(x, values) for x in (earlier, graph))
     if before[earlier.output_name] != now[graph.output_name] or earlier.output != graph.output:
         known = set(before.values())
         new = (x for x in graph.layers if any(now[y] not in known for y in filter(None, x.outputs)))
@@ -70,6 +77,20 @@ def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: 
             f"It is for another model, which differs from this one at {layer.name!r} "
             f"({layer.op_type}). {_ADVICE}"
         )
+
+
+def starting_values(
+    checkpoint: Checkpoint, model: Model, graph: Graph, recipe: Recipe
+) -> dict[str, Floats]:
+    """What a backend loads to resume: the checkpoint's tensors, and the model's for the rest."""
+    values = graph.values()
+    if checkpoint.frozen:
+        # The importer computes constants from frozen tensors, so it must see their saved values.
+        updated = replace(model, _proto=trained_proto(model, checkpoint.frozen))
+        held = [x for x in checkpoint.frozen if graph.parameters[x].role is not Role.STATISTIC]
+        again = import_graph(updated, recipe.input_shapes, (*recipe.freeze, *held), recipe.unfreeze)
+        values |= {name: x for name, x in again.values().items() if name in values}
+    return values | {**checkpoint.values, **checkpoint.frozen}
 
 
 def _fingerprints(graph: Graph, changing: Collection[str]) -> dict[str, str]:

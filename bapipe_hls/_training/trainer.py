@@ -4,7 +4,7 @@ import math
 import numbers
 import sys
 import warnings
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,10 +43,11 @@ from bapipe_hls._training.checkpoint import (
     write_checkpoint,
     writing_checkpoint,
 )
+from bapipe_hls._training.checkpoint_v1 import migrate
 from bapipe_hls._training.data import checked_batch, checked_inputs
 from bapipe_hls._training.folder_lock import FolderLocks
 from bapipe_hls._training.outputs import files_of_build
-from bapipe_hls._training.same_model import check_same_model, check_suits
+from bapipe_hls._training.same_model import check_same_model, check_suits, starting_values
 
 _LARGEST_RATE, _LONGEST_WAIT = 1e30, 1e8
 _ADVICE = "Lower the learning rate, or scale the inputs."
@@ -125,6 +126,8 @@ class Trainer:
             raise InputError(f"The time-out must be above 0 and below {_LONGEST_WAIT:g} seconds.")
         self._options = Options(None if build is None else Path(build), trace, bf16, timeout)
         self._counts = Counts()
+        self._frozen: Tensors = {}
+        self._outlines: dict[tuple[str, ...], bytes] = {}
         self._position: Position | None = None  # kept for whoever feeds it
         self._spoiled, self._locks = False, FolderLocks()
         self._inputs = {*self._model._files, *plan._files, *files_of_build(self._options.build)}
@@ -234,7 +237,8 @@ class Trainer:
 
         They are torch tensors if the program has imported torch, and NumPy arrays otherwise.
         """
-        state = state_of(self._model, self._graph, self._values(), self._counts.micro_batches)
+        values = {**self._values(), **self._frozen}
+        state = state_of(self._model, self._graph, values, self._counts.micro_batches)
         torch = sys.modules.get("torch")
         return {name: torch.from_numpy(v) for name, v in state.items()} if torch else state
 
@@ -246,7 +250,8 @@ class Trainer:
             self._write_model(Path(path), state)
 
     def _write_model(self, path: Path, state: Checkpoint, like: Path | None = None) -> None:
-        values = with_counters(self._model, self._graph, state.values, state.counts.micro_batches)
+        values = {**state.values, **state.frozen}
+        values = with_counters(self._model, self._graph, values, state.counts.micro_batches)
         write_model(path, trained_proto(self._model, values), like, self._model._files)
 
     def save_checkpoint(self, folder: PathLike) -> None:
@@ -266,18 +271,16 @@ class Trainer:
         self._check_unspoiled()
         values, moments = self._values(), self._pipeline.moments() if whole else []
         self._check_finite(*moments)
-        origin = self._origin if whole else None
+        origin = self._origin(self._frozen) if whole else None
         optimizer = self._recipe.optimizer
-        return Checkpoint(optimizer, values, moments, self._counts, self._position, origin)
+        state = Checkpoint(optimizer, values, moments, self._counts, self._position, origin)
+        return replace(state, frozen=self._frozen)
 
-    @property
-    def _origin(self) -> Origin:
-        task = self._outline, self._recipe.input_shapes, self._recipe.loss
+    def _origin(self, frozen: Tensors) -> Origin:
+        if (saved := (*self._changing, *frozen)) not in self._outlines:
+            self._outlines[saved] = outline_of(self._model, self._graph, saved)
+        task = self._outlines[saved], self._recipe.input_shapes, self._recipe.loss
         return Origin(*task, self._lr, self._weight_decay, self._seed)
-
-    @cached_property
-    def _outline(self) -> bytes:
-        return outline_of(self._model, self._graph, self._changing)
 
     def load_checkpoint(self, folder: PathLike) -> None:
         """It may come from any plan and backend that train the same model in the same way.
@@ -289,12 +292,15 @@ class Trainer:
 
     def _restore(self, checkpoint: Checkpoint, folder: Path) -> list[str]:
         """Returns a notice for each setting that differs from the checkpoint's."""
-        values, saved = self._graph.values(), checkpoint.origin
-        shapes = {name: values[name].shape for name in self._changing}
+        model, graph, recipe = self._model, self._graph, self._recipe
+        saved, notices = checkpoint.origin, list[str]()
+        if saved is None:
+            checkpoint, notices = migrate(checkpoint, model, graph, recipe, self._changing)
         with about(checkpoint_file(folder)):
-            check_suits(checkpoint, self._recipe.optimizer, shapes)
-            check_same_model(checkpoint, self._origin, self._model, self._recipe)
-        self._pipeline.load(values | dict(checkpoint.values), checkpoint.moments)
+            check_suits(checkpoint, recipe.optimizer, graph, self._changing)
+            check_same_model(checkpoint, self._origin(checkpoint.frozen), model, recipe)
+        self._pipeline.load(starting_values(checkpoint, model, graph, recipe), checkpoint.moments)
+        self._frozen = checkpoint.frozen
         self._counts, self._position, self._spoiled = checkpoint.counts, checkpoint.position, False
         self._inputs.add(checkpoint_file(folder.absolute()))
         if checkpoint.seed is not None and not self._has_own_seed:
@@ -306,7 +312,7 @@ class Trainer:
             "weight decay": (saved and saved.weight_decay, self._weight_decay),
             "seed": (checkpoint.seed, self._seed),
         }
-        return [
+        return notices + [
             f"the {what} has changed since the checkpoint, from {old} to {new}."
             for what, (old, new) in settings.items()
             if old not in (None, new)

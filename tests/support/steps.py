@@ -26,6 +26,12 @@ def _open_reference(plan, _):
     return Pipeline(manifest, reference_devices(plan._design.programs, manifest, exact=False))
 
 
+def reference_trainer(plan, **options):
+    """It interprets the plan's kernels, which needs no compiler."""
+    with patch.dict(BACKENDS, reference=_open_reference):
+        return bp.Trainer(plan, "reference", **options)
+
+
 @contextmanager
 def trainer_on(backend, model, batch, samples, **options):
     """Kernels have two stages. "reference" interprets them, which needs no compiler."""

@@ -270,7 +270,8 @@ def test_the_checkpoint_of_another_training_is_refused(plan, change, cause, tmp_
 
 def test_a_version_1_checkpoint_stays_readable(plan, train, tmp_path):
     """It was written by `--steps 6`, two batches into the second epoch."""
-    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "saved")
+    (tmp_path / "saved").mkdir()
+    shutil.copy(Path(__file__).parent / "version_1/checkpoint.safetensors", tmp_path / FILE)
     checkpoint, stored = read_checkpoint(tmp_path / "saved"), load_file(tmp_path / FILE)
     assert (checkpoint.optimizer, checkpoint.counts[:2]) == ("adam", (6, 11))
     assert checkpoint.position == (1, 32, 59, True, 0)

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._fpga.network import build_network
+from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
 from support import models
@@ -92,7 +92,7 @@ def test_a_call_in_evaluation_mode_cannot_read_statistics_that_move(calls):
     held = replace(last_call, operation=replace(last_call.operation, held=True))
     graph = replace(graph, layers=(*before, held, *graph.layers[6:]))
     with pytest.raises(bp.InputError, match=r"evaluation mode and reads 'norm.running_mean'"):
-        build_network(graph, Recipe(16, "fp32"), 16, 4)
+        compile_network(graph, Recipe(16, "fp32"), 16, 4)
 
 
 @pytest.mark.parametrize(
