@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from bapipe_hls._cluster.cluster import Cluster, Site
@@ -12,8 +13,9 @@ from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._planner.routes import route
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.actions import Action, most_in_flight
-from bapipe_hls._schedules.registry import SCHEDULES, action_lists, whole_step
-from bapipe_hls._schedules.simulator import Event, StageTimes, timeline
+from bapipe_hls._schedules.placement import Placement
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULES
+from bapipe_hls._schedules.simulator import Event, Route, StageTimes, timeline
 from bapipe_hls._schedules.validator import validate
 
 Splits = Mapping[str, tuple[int, ...]]  # for each split layer, the channels at which parts start
@@ -43,34 +45,29 @@ class Work(NamedTuple):
     feed_bytes: float = 0
 
 
-def lists_for(
-    schedule: str, stages: Sequence[Stage], micro_batches: int, times: Sequence[StageTimes] = ()
-) -> list[Sequence[Action]]:
-    """Without `times`, a schedule that adapts to them has the order that sets its memory."""
-    if times and (adapted := SCHEDULES[schedule].adapted):
-        orders = enumerate(adapted(times, micro_batches))
-        return [whole_step(order, index, len(stages)) for index, order in orders]
-    recomputes, shares = [x.recomputes for x in stages], [x.share for x in stages]
-    return action_lists(schedule, recomputes, micro_batches, shares)
+def placement_of(stages: Sequence[Stage], micro_batches: int) -> Placement:
+    """Stages that have shares are replicas of the whole model. Others form a pipeline."""
+    if stages[0].share:
+        return Placement.data_parallel([stage.share for stage in stages])
+    return Placement.pipeline(len(stages), micro_batches)
 
 
-def wired(cluster: Cluster, stages: Sequence[Stage], works: Sequence[Work]) -> list[StageTimes]:
-    """With the routes of their messages."""
-    sites, times = [stage.site for stage in stages], []
-    for i, (stage, work) in enumerate(zip(stages, works, strict=True)):
-        has_before, has_after = i > 0 and not stage.share, i + 1 < len(sites) and not stage.share
-        times.append(
-            work.times._replace(
-                activation_in=route(cluster, sites[i - 1], stage.site, work.activation_bytes)
-                if has_before
-                else (),
-                gradient_in=route(cluster, sites[i + 1], stage.site, work.gradient_bytes)
-                if has_after
-                else (),
-                feed=route(cluster, None, stage.site, work.feed_bytes) if work.feed_bytes else (),
-            )
+def with_routes(
+    cluster: Cluster, placement: Placement, stages: Sequence[Stage], works: Sequence[Work]
+) -> list[StageTimes]:
+    """Each stage's times, with the routes of the messages that reach it."""
+
+    def routes(senders: Sequence[int], receiver: Site, size: float) -> dict[int, Route]:
+        return {i: route(cluster, stages[i].site, receiver, size) for i in senders}
+
+    return [
+        work.times._replace(
+            activations_from=routes(placement.upstream(i), stage.site, work.activation_bytes),
+            gradients_from=routes(placement.downstream(i), stage.site, work.gradient_bytes),
+            feed=route(cluster, None, stage.site, work.feed_bytes) if work.feed_bytes else (),
         )
-    return times
+        for i, (stage, work) in enumerate(zip(stages, works, strict=True))
+    ]
 
 
 class Use(NamedTuple):
@@ -92,7 +89,8 @@ def bottleneck_of(all_times: Sequence[StageTimes]) -> Bottleneck:
     loads: dict[object, float] = defaultdict(float)
     names: dict[object, str] = {}
     for index, times in enumerate(all_times):
-        for hop in (*times.activation_in, *times.gradient_in, *times.feed):
+        routes = (*times.activations_from.values(), *times.gradients_from.values(), times.feed)
+        for hop in chain(*routes):
             loads[hop.channel] += hop.seconds
             names.setdefault(hop.channel, f"a link to stage {index}")
     stages = [Bottleneck(times.busy, f"stage {i}") for i, times in enumerate(all_times)]
@@ -153,15 +151,28 @@ class Arrangement(ABC):
     def fits(self) -> bool:
         return not any(map(self.excesses, range(len(self.stages))))
 
+    @property
+    def schedule_name(self) -> str:
+        """The name that users, plan files and manifests give it, which may be "dp"."""
+        return DATA_PARALLEL if self.stages[0].share else self.schedule
+
+    @cached_property
+    def placement(self) -> Placement:
+        return placement_of(self.stages, self.micro_batches)
+
+    def _lists(self, times: Sequence[StageTimes] = ()) -> list[Sequence[Action]]:
+        recomputes = [stage.recomputes for stage in self.stages]
+        return SCHEDULES[self.schedule].action_lists(self.placement, recomputes, times)
+
     @cached_property
     def action_lists(self) -> list[Sequence[Action]]:
-        lists = lists_for(self.schedule, self.stages, self.micro_batches, self.times)
-        validate(lists, self.micro_batches, self.in_flight)
+        lists = self._lists(self.times)
+        validate(lists, self.placement, self.in_flight)
         return lists
 
     @cached_property
     def in_flight(self) -> list[int]:
-        return list(map(most_in_flight, lists_for(self.schedule, self.stages, self.micro_batches)))
+        return list(map(most_in_flight, self._lists()))
 
     def names_of(self, stage: Stage) -> list[str]:
         return list(self.layer_names[stage.layers.start : stage.layers.stop])
@@ -173,7 +184,8 @@ class Arrangement(ABC):
 
     @cached_property
     def times(self) -> list[StageTimes]:
-        return wired(self.cluster, self.stages, list(map(self.work, range(len(self.stages)))))
+        works = list(map(self.work, range(len(self.stages))))
+        return with_routes(self.cluster, self.placement, self.stages, works)
 
     @cached_property
     def events(self) -> list[Event]:
@@ -185,7 +197,7 @@ class Arrangement(ABC):
 
     def share_of(self, index: int) -> int:
         """How many of a step's micro-batches pass through a stage."""
-        return self.stages[index].share or self.micro_batches
+        return len(self.placement.micro_batches_of(index))
 
     def busy_seconds(self, index: int) -> float:
         """In a whole step."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from warnings import warn
 
 from bapipe_hls._errors import InputError, PlanWarning
@@ -41,7 +42,7 @@ class Plan:
 
     @property
     def schedule(self) -> str:
-        return self._arrangement.schedule
+        return self._arrangement.schedule_name
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -91,6 +92,27 @@ class Plan:
             f"<Plan for {self._model._name} on {chosen.cluster}: {len(chosen.stages)} stages, "
             f"{self.schedule}, {self.micro_batches} micro-batches>"
         )
+
+
+class PlanContents(NamedTuple):
+    """What the rest of the package reads from a plan. It is no part of the public API."""
+
+    model: Model
+    graph: Graph | None  # as it was imported; None for a PipeDream profile
+    execution: Arrangement
+    runners_up: Sequence[RunnerUp]
+    files: Sequence[Path]  # the cluster, board and profile files that the plan was made from
+
+
+def contents_of(plan: Plan) -> PlanContents:
+    """Opens a plan, and refuses whatever else a user may have passed in its place."""
+    plan = checked_plan(plan)
+    return PlanContents(plan._model, plan._graph, plan._arrangement, plan._runners_up, plan._files)
+
+
+def design_of(plan: Plan) -> Design:
+    """The FPGA design of a plan, for what needs kernels. It refuses a plan that has none."""
+    return checked_plan(plan)._design
 
 
 def load_plan(path: PathLike) -> Plan:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Site
 from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._planner.arrangement import Stage, Work, lists_for, wired
+from bapipe_hls._planner.arrangement import Stage, Work, placement_of, with_routes
 from bapipe_hls._planner.gpu.footprint import running
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.routes import route, slowest
@@ -195,10 +195,10 @@ class Setting:
 
     def _run(self, cuts: Cuts, found: Sequence[tuple[Stage, Work]], effort: Effort) -> Candidate:
         stages = [stage for stage, _ in found]
-        times = wired(self.chain.cluster, stages, [work for _, work in found])
-        events = timeline(
-            lists_for(self.schedule, stages, self._count, times), times, self._traits.streams
-        )
+        placement = placement_of(stages, self._count)
+        times = with_routes(self.chain.cluster, placement, stages, [work for _, work in found])
+        lists = self._traits.action_lists(placement, [x.recomputes for x in stages], times)
+        events = timeline(lists, times, self._traits.streams)
         effort.left -= len(events) / 2
         return Candidate(max(event.end for event in events), cuts, stages, times)
 

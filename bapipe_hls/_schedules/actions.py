@@ -1,11 +1,14 @@
-"""The actions that the validator, the simulator and every runtime walk through."""
+"""The actions that the validator, the simulator and every backend walk through."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any
 
 
 class Kind(StrEnum):
+    """They are listed in the order in which one micro-batch meets them."""
+
     RECEIVE_ACTIVATION = "receive_activation"
     FORWARD = "forward"
     SEND_ACTIVATION = "send_activation"
@@ -14,19 +17,31 @@ class Kind(StrEnum):
     BACKWARD = "backward"
     SEND_GRADIENT = "send_gradient"
     WEIGHTS = "weights"  # the weights' gradients, where the backward pass leaves them out
-    ALL_REDUCE = "all_reduce"  # sums the gradients of replicas
+    ALL_REDUCE = "all_reduce"  # sums the gradients of a run's replicas
     UPDATE = "update"  # waits until every stage has got this far
 
 
-class Action(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Action:
+    """One step of a stage's work."""
+
     kind: Kind
     micro_batch: int = 0
     paired: bool = False  # it runs together with the pass after it
+    run: int = field(default=0, compare=False)  # the run of layers that it belongs to
+    peer: int = field(default=-1, compare=False)  # for a transfer, the stage at the other end
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.kind, self.micro_batch, self.paired))
+
+
+Edge = tuple[int, int]  # a sending stage and a receiving stage
 
 COMPUTE = (Kind.FORWARD, Kind.RECOMPUTE, Kind.BACKWARD, Kind.WEIGHTS)
-SENDS = {Kind.SEND_ACTIVATION: 1, Kind.SEND_GRADIENT: -1}  # to the stage this far along
-RECEIVES = {Kind.RECEIVE_ACTIVATION: -1, Kind.RECEIVE_GRADIENT: 1}  # from the stage this far along
+# Each transfer, with how far along the model the run at its other end lies.
+SENDS = {Kind.SEND_ACTIVATION: 1, Kind.SEND_GRADIENT: -1}
+RECEIVES = {Kind.RECEIVE_ACTIVATION: -1, Kind.RECEIVE_GRADIENT: 1}
+TRANSFERS = SENDS | RECEIVES
 # The receive before a pass, and the send after it.
 AROUND = {
     Kind.FORWARD: (Kind.RECEIVE_ACTIVATION, Kind.SEND_ACTIVATION),
@@ -35,36 +50,28 @@ AROUND = {
 PASS_OF = {transfer: kind for kind, transfers in AROUND.items() for transfer in transfers}
 
 
+def transfer_edge(stage: int, transfer: Action) -> Edge:
+    """The edge that one of `stage`'s sends or receives travels over."""
+    return (stage, transfer.peer) if transfer.kind in SENDS else (transfer.peer, stage)
+
+
 def with_transfers(order: Iterable[Action], stage: int, stages: int) -> Iterator[Action]:
-    """Puts each pass, or each pair of them, between its receives and its sends."""
-    exists = {kind: 0 <= stage + step < stages for kind, step in (SENDS | RECEIVES).items()}
-
-    def transfers(passes: list[Action], side: int) -> list[Action]:
-        kinds = ((AROUND[x.kind][side], x.micro_batch) for x in passes if x.kind in AROUND)
-        return [Action(kind, micro_batch) for kind, micro_batch in kinds if exists[kind]]
-
-    together: list[Action] = []
-    for action in order:
-        together.append(action)
-        if not action.paired:
-            yield from (*transfers(together, 0), *together, *transfers(together, 1))
-            together = []
-
-
-def with_recomputation(order: Iterable[Action]) -> Iterator[Action]:
-    """It needs no gradient, so it comes before the wait for one."""
-    for action in order:
-        if action.kind is Kind.BACKWARD:
-            yield Action(Kind.RECOMPUTE, action.micro_batch)
-        yield action
+    """Puts each forward pass of a straight pipeline between its receive and its send."""
+    for x in order:
+        if stage:
+            yield Action(Kind.RECEIVE_ACTIVATION, x.micro_batch, False, stage, stage - 1)
+        yield x
+        if stage + 1 < stages:
+            yield Action(Kind.SEND_ACTIVATION, x.micro_batch, False, stage, stage + 1)
 
 
 def micro_batches_of(actions: Iterable[Action]) -> list[int]:
+    """The micro-batches whose forward passes are among the actions, in order."""
     return [action.micro_batch for action in actions if action.kind is Kind.FORWARD]
 
 
 def last_pass(actions: Iterable[Action]) -> Kind:
-    """The one that frees a micro-batch's activations."""
+    """The kind of pass that frees a micro-batch's activations."""
     return Kind.WEIGHTS if any(x.kind is Kind.WEIGHTS for x in actions) else Kind.BACKWARD
 
 

@@ -1,5 +1,9 @@
-"""The one-forward-one-backward schedules. They differ in their warm-up, and in their links."""
+"""Schedules that warm up with forward passes, and then alternate backward and forward passes.
 
+They differ in the length of the warm-up, and in the links that they need.
+"""
+
+import math
 from collections.abc import Iterator
 
 from bapipe_hls._schedules.actions import Action, Kind
@@ -7,6 +11,7 @@ from bapipe_hls._schedules.schedule import Schedule
 
 
 def alternate(warm_up: int, micro_batches: int) -> Iterator[Action]:
+    """`warm_up` forward passes, and then one more after each backward pass."""
     for micro_batch in range(min(warm_up, micro_batches)):
         yield Action(Kind.FORWARD, micro_batch)
     for micro_batch in range(micro_batches):
@@ -19,20 +24,46 @@ def _stages_left(stage: int, stages: int) -> int:
     return stages - stage
 
 
-def _with_links(stage: int, stages: int) -> int:
+def _stages_and_links_left(stage: int, stages: int) -> int:
     return 2 * (stages - stage) - 1
 
 
-def without_overlap(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
-    """The least memory. Stages wait for transfers, unless those are streamed."""
+def _without_overlap(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
+    """This needs the least memory. Stages wait for transfers, unless those are streamed."""
     return alternate(_stages_left(stage, stages), micro_batches)
 
 
-def with_overlap(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
-    """One more micro-batch in flight for each link, which hides its transfers."""
-    return alternate(_with_links(stage, stages), micro_batches)
+def _with_overlap(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
+    """One more micro-batch is in flight for each link, which hides the link's transfers."""
+    return alternate(_stages_and_links_left(stage, stages), micro_batches)
 
 
-SYNCHRONOUS = Schedule("1f1b-sno", without_overlap, rank=1, holds=_stages_left)
-OVERLAPPED = Schedule("1f1b-so", with_overlap, rank=2, holds=_with_links)
-ASYNCHRONOUS = Schedule("1f1b-as", without_overlap, rank=3, streams=True, holds=_stages_left)
+def _in_pairs(stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
+    """FBP-AS: a forward and a backward pass run together, which spreads their traffic over both."""
+    lead = _stages_and_links_left(stage, stages)
+    for step in range(micro_batches + lead):
+        if step < micro_batches:
+            yield Action(Kind.FORWARD, step, paired=step >= lead)
+        if step >= lead:
+            yield Action(Kind.BACKWARD, step - lead)
+
+
+def _all_forward_first(_stage: int, _stages: int, micro_batches: int) -> Iterator[Action]:
+    """GPipe: the warm-up is the whole batch, so a stage keeps only its inputs and recomputes."""
+    return alternate(micro_batches, micro_batches)
+
+
+SYNCHRONOUS = Schedule("1f1b-sno", _without_overlap, rank=1, holds=_stages_left)
+OVERLAPPED = Schedule("1f1b-so", _with_overlap, rank=2, holds=_stages_and_links_left)
+ASYNCHRONOUS = Schedule("1f1b-as", _without_overlap, rank=3, streams=True, holds=_stages_left)
+PAIRED = Schedule(
+    "fbp-as",
+    _in_pairs,
+    rank=4,
+    recomputes="never",
+    streams=True,
+    holds=lambda stage, stages: 2 * (stages - stage),
+)
+GPIPE = Schedule(
+    "gpipe", _all_forward_first, rank=7, recomputes="always", holds=lambda *_: math.inf
+)

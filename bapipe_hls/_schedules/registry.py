@@ -1,14 +1,21 @@
-"""Schedules by name, and their action lists. Any module of this package may define some."""
+"""Schedules by name. Any module of this package may define some.
+
+Users, plan files and manifests also say "dp" where they name a schedule. That is a placement: one
+run of layers with a replica in every stage, each of which takes its micro-batches one at a time.
+This module translates it.
+"""
 
 import pkgutil
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from importlib import import_module
-from itertools import accumulate
 
 from bapipe_hls import _schedules
-from bapipe_hls._schedules.actions import Action, Kind, with_recomputation, with_transfers
+from bapipe_hls._schedules.actions import Action, Kind
+from bapipe_hls._schedules.one_f_one_b import SYNCHRONOUS
+from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.schedule import Schedule
+
+DATA_PARALLEL = "dp"
 
 
 def _defined() -> dict[str, Schedule]:
@@ -21,38 +28,39 @@ def _defined() -> dict[str, Schedule]:
     return by_name
 
 
+_DP = SYNCHRONOUS._replace(
+    name=DATA_PARALLEL, rank=8, recomputes="never", replicates=True, holds=lambda *_: 1
+)
 SCHEDULES = _defined()
+SCHEDULE_NAMES = tuple(SCHEDULES)  # all that `--schedule` takes
 
 
-def action_lists(
-    schedule: str, recomputes: Sequence[bool], micro_batches: int, shares: Sequence[int] = ()
-) -> list[Sequence[Action]]:
-    """There is a stage for each of `recomputes`. Replicas take runs of `shares` micro-batches."""
-    if not SCHEDULES[schedule].replicates:
-        stages = enumerate(recomputes)
-        return [
-            _stage_list(schedule, i, len(recomputes), micro_batches, again) for i, again in stages
-        ]
-    return [
-        [
-            *(
-                Action(x.kind, first + x.micro_batch)
-                for x in SCHEDULES[schedule].order(0, 1, share)
-            ),
-            Action(Kind.ALL_REDUCE),
-            Action(Kind.UPDATE),
-        ]
-        for first, share in zip(accumulate(shares, initial=0), shares, strict=False)
+def schedule_named(name: str) -> Schedule:
+    """The order of passes that one of `SCHEDULE_NAMES` stands for."""
+    return SYNCHRONOUS if name == DATA_PARALLEL else SCHEDULES[name]
+
+
+def restore_step(
+    name: str, stored: Sequence[Iterable[tuple[str, int]]]
+) -> tuple[Placement, list[list[Action]]]:
+    """The placement and the action lists of a manifest.
+
+    A manifest stores the schedule's name, and each action as its kind and its micro-batch.
+    """
+    lists = [[(Kind(kind), micro_batch) for kind, micro_batch in own] for own in stored]
+    shares = [sum(kind is Kind.FORWARD for kind, _ in own) for own in lists]
+    if name == DATA_PARALLEL:
+        placement = Placement.data_parallel(shares)
+    else:
+        placement = Placement.pipeline(len(lists), shares[0])
+    return placement, [
+        [placement.action(kind, m, placement.runs_of(stage)[0]) for kind, m in own]
+        for stage, own in enumerate(lists)
     ]
 
 
-@lru_cache(maxsize=256)
-def _stage_list(
-    schedule: str, stage: int, stages: int, micro_batches: int, recomputes: bool
-) -> Sequence[Action]:
-    order = SCHEDULES[schedule].order(stage, stages, micro_batches)
-    return whole_step(with_recomputation(order) if recomputes else order, stage, stages)
-
-
-def whole_step(order: Iterable[Action], stage: int, stages: int) -> Sequence[Action]:
-    return (*with_transfers(order, stage, stages), Action(Kind.UPDATE))
+def action_lists(
+    schedule: str, recomputes: Sequence[bool], micro_batches: int
+) -> list[Sequence[Action]]:
+    placement = Placement.pipeline(len(recomputes), micro_batches)
+    return SCHEDULES[schedule].action_lists(placement, recomputes)

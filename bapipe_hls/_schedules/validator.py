@@ -1,66 +1,93 @@
-"""Proves that a set of action lists is a whole training step that can run."""
+"""Proves that a set of action lists is a whole training step that can run, on NCCL too."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bapipe_hls._errors import BapipeError
-from bapipe_hls._schedules.actions import RECEIVES, SENDS, Action, Kind, last_pass
-
-Lists = Sequence[Sequence[Action]]
-_ORDER = list(Kind)  # in which one micro-batch meets them
-_ENDINGS = (Kind.ALL_REDUCE, Kind.UPDATE)
+from bapipe_hls._schedules.actions import (
+    PASS_OF,
+    RECEIVES,
+    SENDS,
+    TRANSFERS,
+    Action,
+    Kind,
+    last_pass,
+    transfer_edge,
+)
+from bapipe_hls._schedules.actions import Edge as Edge
+from bapipe_hls._schedules.placement import Placement
+from bapipe_hls._schedules.schedule import ActionLists
 
 
 class ScheduleError(BapipeError):
     pass
 
 
-def validate(lists: Lists, micro_batches: int, slots: Sequence[int]) -> None:
-    """A stage with n `slots` keeps micro-batch m in slot m % n."""
-    replicas = any(action.kind is Kind.ALL_REDUCE for actions in lists for action in actions)
-    covered: Counter[int] = Counter()
-    for stage, actions in enumerate(lists):
-        ending = [Action(kind) for kind in _ENDINGS[not replicas :]]
+def validate(lists: ActionLists, placement: Placement, slots: Sequence[int]) -> None:
+    """Raises ScheduleError unless the lists are one step of `placement`.
+
+    A stage with n `slots` keeps the activations of micro-batch m in slot m % n, in each run.
+    """
+    _check_shares(placement)
+    for stage, actions in zip(range(placement.stage_count), lists, strict=True):
+        ending = placement.ending(stage)
         if list(actions[-len(ending) :]) != ending:
             raise ScheduleError(f"Stage {stage} does not end with {_named(ending)}.")
-        body = actions[: -len(ending)]
-        neighbours = (
-            [] if replicas else [step for step in (-1, 1) if 0 <= stage + step < len(lists)]
-        )
-        covered.update(_check_order(stage, body, neighbours))
-        _check_memory(stage, body, slots[stage])
-    if covered != Counter(dict.fromkeys(range(micro_batches), 1 if replicas else len(lists))):
-        raise ScheduleError(f"The lists do not cover each of {micro_batches} micro-batches once.")
+        by_run: dict[int, list[Action]] = {run: [] for run in placement.runs_of(stage)}
+        for action in actions[: -len(ending)]:
+            if action.run not in by_run:
+                raise ScheduleError(f"Stage {stage} does not hold run {action.run}.")
+            by_run[action.run].append(action)
+        for run, own in by_run.items():
+            _check_order(stage, run, own, placement)
+            _check_memory(stage, own, slots[stage])
     _check_progress(lists)
 
 
-def _named(actions: Sequence[Action]) -> str:
+def _named(actions: Iterable[Action]) -> str:
     return ", ".join(action.kind.value for action in actions)
 
 
-def _check_order(stage: int, actions: Sequence[Action], neighbours: Sequence[int]) -> list[int]:
-    """Returns its micro-batches, each of which gets each of the stage's actions once, in order."""
+def _check_shares(placement: Placement) -> None:
+    count = placement.micro_batches
+    for run, replicas in enumerate(placement.runs):
+        if sorted(m for replica in replicas for m in replica.micro_batches) != list(range(count)):
+            raise ScheduleError(f"Run {run} does not take each of {count} micro-batches once.")
+
+
+def _check_order(stage: int, run: int, actions: Sequence[Action], placement: Placement) -> None:
+    """Each micro-batch that the stage takes gets each action once, in order, with its peer."""
     by_micro_batch = defaultdict(list)
     for action in actions:
         by_micro_batch[action.micro_batch].append(action)
+    if sorted(by_micro_batch) != list(placement.micro_batches_of(stage, run)):
+        raise ScheduleError(f"Stage {stage} does not take the micro-batches of its placement.")
     kinds = {Kind.FORWARD, Kind.BACKWARD}
-    kinds |= {kind for kind, step in (SENDS | RECEIVES).items() if step in neighbours}
+    kinds |= {kind for kind, step in TRANSFERS.items() if 0 <= run + step < len(placement.runs)}
     kinds |= {action.kind for action in actions} & {Kind.RECOMPUTE, Kind.WEIGHTS}
-    expected = sorted(kinds, key=_ORDER.index)
+    expected = [kind for kind in Kind if kind in kinds]
     for micro_batch, own in by_micro_batch.items():
         if [action.kind for action in own] != expected:
             raise ScheduleError(
                 f"Stage {stage} gives micro-batch {micro_batch} {_named(own)}, and not "
-                f"{_named([Action(kind) for kind in expected])}."
+                f"{_named(map(Action, expected))}."
             )
-    return list(by_micro_batch)
+    for x in actions:
+        if x.kind in TRANSFERS and x.peer != placement.action(x.kind, x.micro_batch, run).peer:
+            raise ScheduleError(
+                f"In stage {stage}, {x.kind.value} {x.micro_batch} names the wrong peer."
+            )
 
 
 def _check_memory(stage: int, actions: Sequence[Action], slots: int) -> None:
-    """What is recomputed has one place, which every forward pass uses too."""
+    """No pass overwrites activations that are still needed.
+
+    Recomputed activations have a single buffer, which every forward pass uses too.
+    """
     frees, held, recomputed = last_pass(actions), dict[int, int](), None
-    for kind, micro_batch, _ in actions:
+    for action in actions:
+        kind, micro_batch = action.kind, action.micro_batch
         if kind in (Kind.FORWARD, Kind.RECOMPUTE):
             victim = held.get(micro_batch % slots) if kind is Kind.FORWARD else None
             if victim is not None or recomputed is not None:
@@ -75,24 +102,43 @@ def _check_memory(stage: int, actions: Sequence[Action], slots: int) -> None:
             recomputed = None
 
 
-def _check_progress(lists: Lists) -> None:
-    """Sends never block, and a link delivers its messages in order."""
-    links: dict[tuple[int, int], deque[int]] = defaultdict(deque)
+class _Message(NamedTuple):
+    """What both ends of a transfer must agree on."""
+
+    edge: Edge
+    micro_batch: int
+    for_pass: Kind
+    for_run: int
+
+
+def _message(stage: int, transfer: Action) -> _Message:
+    run = transfer.run + SENDS.get(transfer.kind, 0)
+    edge = transfer_edge(stage, transfer)
+    if transfer.peer < 0:
+        edge, run = edge_of(stage, transfer.kind), 0
+    return _Message(edge, transfer.micro_batch, PASS_OF[transfer.kind], run)
+
+
+def _check_progress(lists: ActionLists) -> None:
+    """No stage waits for ever. Sends never block, and an edge delivers its messages in order."""
+    in_transit: dict[Edge, deque[_Message]] = defaultdict(deque)
     remaining = [deque(actions) for actions in lists]
     awake = set(range(len(lists)))
     while awake:
         actions = remaining[stage := awake.pop()]
         while actions:
-            kind, micro_batch, _ = actions[0]
-            if kind in SENDS:
-                links[stage, stage + SENDS[kind]].append(micro_batch)
-                awake.add(stage + SENDS[kind])
-            elif kind in RECEIVES:
-                if not (link := links[stage + RECEIVES[kind], stage]):
+            action = actions[0]
+            if action.kind in SENDS:
+                in_transit[stage, action.peer].append(_message(stage, action))
+                awake.add(action.peer)
+            elif action.kind in RECEIVES:
+                if not (queue := in_transit[action.peer, stage]):
                     break
-                if (sent := link.popleft()) != micro_batch:
+                if (sent := queue.popleft()) != _message(stage, action):
                     raise ScheduleError(
-                        f"Stage {stage} expects micro-batch {micro_batch}, but {sent} arrives."
+                        f"Stage {stage} expects micro-batch {action.micro_batch}, but "
+                        f"{sent.micro_batch} arrives, for the {sent.for_pass.value} pass of run "
+                        f"{sent.for_run}."
                     )
             actions.popleft()
     waits = [
@@ -100,9 +146,6 @@ def _check_progress(lists: Lists) -> None:
     ]
     if waits:
         raise ScheduleError(f"The schedule deadlocks, with {' and '.join(waits)}.")
-
-
-Edge = tuple[int, int]  # from one stage to another
 
 
 class Call(NamedTuple):
@@ -113,16 +156,20 @@ class Call(NamedTuple):
 
 
 def calls_of(actions: Sequence[Action]) -> Iterator[Call]:
-    """Each link has one receive posted ahead, so a message travels while the stage computes."""
-    coming = {kind: deque(x for x in actions if x.kind is kind) for kind in RECEIVES}
+    """The calls that a torch rank makes for its actions.
 
-    def post(kind: Kind) -> list[Call]:
-        return [Call(coming[kind].popleft(), posts=True)] if coming.get(kind) else []
-
-    for kind in RECEIVES:
-        yield from post(kind)
+    Each edge has one receive posted ahead, so that a message travels while the stage computes.
+    """
+    coming: dict[int, deque[Action]] = defaultdict(deque)
     for action in actions:
-        yield from (Call(action), *post(action.kind))
+        if action.kind in RECEIVES:
+            coming[action.peer].append(action)
+    for queue in coming.values():
+        yield Call(queue.popleft(), posts=True)
+    for action in actions:
+        yield Call(action)
+        if action.kind in RECEIVES and coming[action.peer]:
+            yield Call(coming[action.peer].popleft(), posts=True)
 
 
 def edge_of(stage: int, kind: Kind) -> Edge:
@@ -130,45 +177,50 @@ def edge_of(stage: int, kind: Kind) -> Edge:
 
 
 def group_of(edge: Edge) -> Hashable:
-    """A process group for each directed edge."""
+    """The process group that carries an edge's messages. Each directed edge has its own."""
     return edge
 
 
-def check_nccl_order(lists: Lists, group: Callable[[Edge], Hashable] = group_of) -> None:
-    """A rank is followed as its compute stream, which stands still only to wait for a receive."""
+def check_nccl_order(lists: ActionLists, group: Callable[[Edge], Hashable] = group_of) -> None:
+    """Raises ScheduleError if the lists would hang on NCCL.
+
+    NCCL has no tags and no buffers. Each rank queues its transfers on one stream for each process
+    group, and a transfer happens when it is first in the streams of both its ends. A rank's compute
+    stream stands still only to wait for a receive.
+    """
     calls = [deque(calls_of(actions)) for actions in lists]
-    streams: dict[tuple[int, Hashable], deque[tuple[Edge, int]]] = defaultdict(deque)
-    arrived: set[tuple[Edge, int]] = set()
+    streams: list[dict[Hashable, deque[_Message]]] = [defaultdict(deque) for _ in lists]
+    arrived: set[_Message] = set()
     awake = set(range(len(lists)))
 
-    def match(key: Hashable, stage: int) -> None:
-        while streams[stage, key]:
-            (sender, receiver), _ = transfer = streams[stage, key][0]
-            ends = streams[sender, key], streams[receiver, key]
-            if not all(end and end[0] == transfer for end in ends):
+    def match(stage: int, key: Hashable) -> None:
+        while streams[stage][key]:
+            message = streams[stage][key][0]
+            ends = [streams[end][key] for end in message.edge]
+            if not all(end and end[0] == message for end in ends):
                 return
             for end in ends:
                 end.popleft()
-            arrived.add(transfer)
-            awake.update((sender, receiver))
+            arrived.add(message)
+            awake.update(message.edge)
 
-    used: dict[int, set[Hashable]] = defaultdict(set)
     while awake:
         own = calls[stage := awake.pop()]
         while own:
-            (kind, micro_batch, _), posts = own[0]
-            if posts or kind in SENDS:
-                edge = edge_of(stage, kind)
-                streams[stage, group(edge)].append((edge, micro_batch))
-                used[stage].add(group(edge))
-            elif kind in RECEIVES and (edge_of(stage, kind), micro_batch) not in arrived:
-                break
+            action, posts = own[0]
+            if action.kind in TRANSFERS and action.peer != stage:  # its own data needs no NCCL
+                message = _message(stage, action)
+                if posts or action.kind in SENDS:
+                    streams[stage][group(message.edge)].append(message)
+                elif message not in arrived:
+                    break
             own.popleft()
-        for key in used[stage]:
-            match(key, stage)
+        for key in list(streams[stage]):
+            match(stage, key)
     stuck = [
-        f"stage {stage} at micro-batch {x[0][1]} from stage {x[0][0][0]} to {x[0][0][1]}"
-        for (stage, _), x in streams.items()
+        "stage {} at micro-batch {} from stage {} to {}".format(stage, x[0].micro_batch, *x[0].edge)
+        for stage, queues in enumerate(streams)
+        for x in queues.values()
         if x
     ]
     if stuck:

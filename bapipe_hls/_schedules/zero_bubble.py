@@ -63,13 +63,17 @@ def _greedy(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action
         end = free[stage] = now + getattr(times[stage], chosen)
         heapq.heappush(events, (end, True, stage, chosen))
         if chosen is Kind.FORWARD and stage < last:
-            arrives(end + _delay(times[stage + 1].activation_in), stage + 1, chosen)
+            arrives(
+                end + _delay(times[stage + 1].activations_from.get(stage, ())), stage + 1, chosen
+            )
         elif chosen is Kind.FORWARD:
             arrives(end, stage, Kind.BACKWARD)
         elif chosen is Kind.BACKWARD:
             arrives(end, stage, Kind.WEIGHTS)
             if stage:
-                arrives(end + _delay(times[stage - 1].gradient_in), stage - 1, chosen)
+                arrives(
+                    end + _delay(times[stage - 1].gradients_from.get(stage, ())), stage - 1, chosen
+                )
     return orders
 
 

@@ -20,7 +20,7 @@ class Load(NamedTuple):
 def loads_of(actions: Iterable[Action]) -> set[Load]:
     actions, whole, waiting, found = list(actions), 0, 0, set()
     splits = last_pass(actions) is Kind.WEIGHTS
-    for kind, *_ in actions:
+    for kind in (action.kind for action in actions):
         whole, waiting = whole + (kind is Kind.FORWARD), waiting - (kind is Kind.WEIGHTS)
         if kind in (Kind.FORWARD, Kind.BACKWARD):
             found.add(Load(whole, waiting))
