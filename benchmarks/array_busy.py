@@ -16,7 +16,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
-from bapipe_hls._fpga.network import build_network
+from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.units.array import array_cycles, lower_product
 from bapipe_hls._frontend.importer import import_graph
@@ -71,7 +71,7 @@ def products_busy(layer: tuple[int, int, int, int], rows: int, columns: int) -> 
     graph = import_graph(
         convolutions([channels_in, channels_in, channels_out], window, side), {}, ()
     )
-    network = build_network(graph, Recipe(1, loss="mse"), 1, 32)
+    network = compile_network(graph, Recipe(1, loss="mse"), 1, 32)
     shape, busy = EngineShape(BFP16, 32, rows, columns, 32, 16), {}
     for product in (*network.training.layers[2], *network.backward[2]):
         if product.op is Op.PRODUCT:

@@ -11,10 +11,10 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from bapipe_hls._fpga.compile import compile_layers
 from bapipe_hls._fpga.network import Network, buffers_of
 from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.passes.routines import Passes
-from bapipe_hls._fpga.passes.staging import Stager
 from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program, lower
 from bapipe_hls._fpga.shape import EngineShape, extras_for
@@ -48,12 +48,14 @@ class RangeCosts:
             )
         ]
         used = [list(map(buffers_of, part)) for part in parts]
-        state = State(network, list(dict.fromkeys(chain(*used[0]))))
-        self._stager = Stager(network, state, len(state.members) * pages)
-        blocks = [
-            self._staged(part, way, set(chain(*chain(*used[i + 1 :]))))
-            for i, (part, way) in enumerate(zip(parts, (1, -1, -1), strict=True))
-        ]
+        sections = {
+            name: [(str(number), layer) for number, layer in enumerate(part)][::way]
+            for name, part, way in zip(
+                ("forward", "backward", "weights"), parts, (1, -1, -1), strict=True
+            )
+        }
+        compiled = compile_layers(network, sections, pages)
+        blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.pager
         self._passes = PassCosts(blocks, self.count, network.tier)
         self.tasks = sum(len(x.tasks) for block in chain(*blocks) for x in block.phases)
         primitives = [*(task.primitive for task in self._passes.examples), *self._update]
@@ -83,14 +85,8 @@ class RangeCosts:
         self._count_parameters(used[0], state)
         self.dram = self._dram_costs(used[0], state, read_back, waiting)
 
-    def _staged(
-        self, layers: Sequence[Sequence[Primitive]], way: int, later: set[Buffer]
-    ) -> list[Block]:
-        sections = [(str(number), layer) for number, layer in enumerate(layers)][::way]
-        return self._stager.blocks(self._stager.layers(sections, later), later, {})
-
     def _count_parameters(self, used: _ByLayer, state: State) -> None:
-        pager, moments = self._stager.pager, len(OPTIMIZERS[self.network.recipe.optimizer].moments)
+        pager, moments = self._pager, len(OPTIMIZERS[self.network.recipe.optimizer].moments)
         self.trained = self._union(used, lambda b: b.home is Home.TRAINED)
         self._far_trained = self._union(
             used, lambda b: b.home is Home.TRAINED and b in state.in_dram
@@ -176,7 +172,7 @@ class RangeCosts:
     def _needs(
         self, block: Block, stashed: set[Buffer]
     ) -> Iterator[tuple[Sequence[Task], Counter[str]]]:
-        tier, pager = self.network.tier, self._stager.pager
+        tier, pager = self.network.tier, self._pager
         for phase in block.phases:
             yield (
                 phase.tasks,

@@ -8,8 +8,8 @@ from functools import cached_property
 from bapipe_hls._cluster.cluster import Site
 from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.compile import compile_program, compile_stage
 from bapipe_hls._fpga.kernel import Kernel, place
-from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.routines import PASSES, Passes
@@ -107,8 +107,10 @@ class Design(Arrangement):
         beside = beside_the_kernel(site, any(streams), self.receivers_at(site))
         key = (stage.layers, passes, streams, stage.paged, stage.shape, paces, site.budget, beside)
         if key not in self.known:
-            layout = Layout(self.network, stage.layers, passes, streams, stage.paged)
-            self.known[key] = place(Program(layout, stage.shape, paces), site.budget, beside)
+            layout = compile_stage(self.network, stage.layers, passes, streams, stage.paged)
+            self.known[key] = place(
+                compile_program(layout, stage.shape, paces), site.budget, beside
+            )
         return self.known[key]
 
     def layer_seconds(self, index: int) -> dict[str, float]:

@@ -10,8 +10,9 @@ from itertools import islice, product
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.kernel import Kernel
-from bapipe_hls._fpga.network import Network, build_network
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.bands import BandError
 from bapipe_hls._fpga.shape import Extras
 from bapipe_hls._fpga.units.memories import capacity_bytes
@@ -264,7 +265,7 @@ class FpgaSubject:
         return subject._workload(network.samples, network.lanes, network.tier.band_values)
 
     def _workload(self, samples: int, lanes: int, band_values: int | None) -> Workload:
-        network = build_network(
+        network = compile_network(
             self.graph, self.recipe, samples, lanes, band_values, bool(self.spill)
         )
         if band_values:  # it must have bands too

@@ -14,7 +14,8 @@ from bapipe_hls._cluster.cluster_spec import chain_of, checked_links
 from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
-from bapipe_hls._fpga.network import build_network, widest_beat
+from bapipe_hls._fpga.compile import compile_network
+from bapipe_hls._fpga.network import widest_beat
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.model import Model, load
 from bapipe_hls._frontend.saving import write_model
@@ -150,7 +151,7 @@ def _arrangement(
             cluster, record.schedule, stages, subject.profile_for(samples), recipe
         )
     assert record.lanes
-    network = build_network(
+    network = compile_network(
         subject.graph, recipe, samples, record.lanes, record.band_values, record.state_in_dram
     )
     return Design(cluster, record.schedule, stages, network)

@@ -1,7 +1,7 @@
 """The actions that the validator, the simulator and every backend walk through."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -28,8 +28,8 @@ class Action:
     kind: Kind
     micro_batch: int = 0
     paired: bool = False  # it runs together with the pass after it
-    run: int = field(default=0, compare=False)  # the run of layers that it belongs to
-    peer: int = field(default=-1, compare=False)  # for a transfer, the stage at the other end
+    run: int = 0  # the run of layers that it belongs to
+    peer: int = -1  # for a transfer, the stage at the other end
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.kind, self.micro_batch, self.paired))

@@ -57,10 +57,3 @@ def restore_step(
         [placement.action(kind, m, placement.runs_of(stage)[0]) for kind, m in own]
         for stage, own in enumerate(lists)
     ]
-
-
-def action_lists(
-    schedule: str, recomputes: Sequence[bool], micro_batches: int
-) -> list[Sequence[Action]]:
-    placement = Placement.pipeline(len(recomputes), micro_batches)
-    return SCHEDULES[schedule].action_lists(placement, recomputes)

@@ -114,8 +114,6 @@ class _Message(NamedTuple):
 def _message(stage: int, transfer: Action) -> _Message:
     run = transfer.run + SENDS.get(transfer.kind, 0)
     edge = transfer_edge(stage, transfer)
-    if transfer.peer < 0:
-        edge, run = edge_of(stage, transfer.kind), 0
     return _Message(edge, transfer.micro_batch, PASS_OF[transfer.kind], run)
 
 

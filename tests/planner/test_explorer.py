@@ -161,7 +161,9 @@ def test_a_split_pays_for_relaying_its_input(tmp_path):
         ("node0", "node1[0:32]"),
         ("node1[32:64]", "node1[join]"),
     ]
-    assert fast._arrangement.times[1].activations_from[0][0].seconds == pytest.approx((1e6 + 3200) / 1e9)
+    assert fast._arrangement.times[1].activations_from[0][0].seconds == pytest.approx(
+        (1e6 + 3200) / 1e9
+    )
 
 
 def test_a_slow_link_moves_the_cut_to_a_small_tensor(tmp_path):

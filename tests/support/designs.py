@@ -10,7 +10,7 @@ from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import reference_devices
-from bapipe_hls._fpga.network import build_network
+from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._graph import rewrites
@@ -49,7 +49,7 @@ def forced_plan(
     ranges = [range(*ends) for ends in pairwise([0, *cuts, len(graph.layers)])] * max(
         len(shares), 1
     )
-    network = build_network(graph, recipe, samples, lanes, band_values, state_in_dram)
+    network = compile_network(graph, recipe, samples, lanes, band_values, state_in_dram)
     devices = parse_cluster(cluster or f"{len(ranges)}xu250", link)
     sites = devices.sites[: len(ranges)] if cluster else devices.site_choices(len(ranges))[0]
     beat = (
