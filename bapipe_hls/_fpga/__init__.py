@@ -1,1 +1,1 @@
-"""Primitives as programs for the engine, with their cycles, memories and resources."""
+"""The compiler from primitives to the engine's instructions. Start at `compile.py`."""

@@ -1,47 +1,117 @@
-"""The compiler's entry points."""
+"""The compiler's passes, in the order in which they run.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+    graph -> Network -> StageCode -> Layout -> Program
+
+Each pass is a pure function from one frozen value to the next. `printer.py` shows any of those
+values, and `verifier.py` checks it. The planner runs the passes in three parts, since it tries many
+cuts of one network and many engines for one stage.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.network import Network, buffers_of, build_network
+from bapipe_hls._fpga.network import Network
+from bapipe_hls._fpga.passes.addresses import assign_addresses
+from bapipe_hls._fpga.passes.bands import cut_into_bands
+from bapipe_hls._fpga.passes.bf16 import choose_bf16
+from bapipe_hls._fpga.passes.bursts import add_bursts
+from bapipe_hls._fpga.passes.chunks import chunk_pools
+from bapipe_hls._fpga.passes.decompose import decompose, differentiate
+from bapipe_hls._fpga.passes.fusion import fuse_bands, fuse_relu
 from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._fpga.passes.paging import Pager
-from bapipe_hls._fpga.passes.routines import Passes, Section
-from bapipe_hls._fpga.passes.staging import Stager
-from bapipe_hls._fpga.passes.state import State
-from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.passes.paging import page_weights
+from bapipe_hls._fpga.passes.reductions import split_reductions
+from bapipe_hls._fpga.passes.routines import Passes, Section, StageCode
+from bapipe_hls._fpga.passes.selection import select_layers, select_stage
+from bapipe_hls._fpga.passes.transfers import add_transfers
+from bapipe_hls._fpga.program import Program, lower_stage
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._fpga.tasks import Block
 from bapipe_hls._fpga.units.movers import Paces
+from bapipe_hls._graph.graph import Graph
+from bapipe_hls._recipe.recipe import Recipe
 
-compile_network = build_network
+PassResult = Network | StageCode | Layout | Program
+
+# After `decompose`, which turns each layer and the loss into primitives:
+NETWORK_PASSES = (
+    differentiate,  # adds the backward pass, by reverse mode
+    split_reductions,  # keeps the vector unit busy over long sums
+    choose_bf16,  # marks the feature maps that DRAM holds as bf16
+    cut_into_bands,  # gives primitives over tensors in DRAM their outer loops
+)
+# After `select_stage`, which makes a stage's routines from a range of layers:
+STAGE_PASSES = (
+    chunk_pools,  # cuts the optimizer's work on state in DRAM into bands
+    fuse_relu,  # folds a ReLU into the multiply-add before it
+    page_weights,  # brings parameters that lie in DRAM on chip
+    fuse_bands,  # takes each band through several primitives at once
+    add_transfers,  # receives and sends messages, and parks activations in DRAM
+    add_bursts,  # fetches and spills each band, so that primitives touch only the chip
+)
+# Then `assign_addresses` places every buffer, and `lower_stage` makes the instructions.
 
 
-class CompiledLayers(NamedTuple):
-    blocks: Mapping[str, Sequence[Block]]
-    state: State
-    pager: Pager
+def each_pass(
+    graph: Graph,
+    recipe: Recipe,
+    samples: int,
+    shape: EngineShape,
+    *,
+    band_values: int | None = None,
+    state_in_dram: bool = False,
+    layers: range | None = None,
+    passes: Passes = Passes(in_flight=1),
+    streams: Streams = Streams(),
+    paged: int = 0,
+) -> Iterator[tuple[str, PassResult]]:
+    """Compiles one stage, by default of all layers, and yields each pass's name and result."""
+    network = decompose(graph, recipe, samples, shape.lanes, band_values, state_in_dram)
+    yield "decompose", network
+    for network_pass in NETWORK_PASSES:
+        yield network_pass.__name__, (network := network_pass(network))
+    stage = select_stage(network, layers or range(len(graph.layers)), passes, streams, paged)
+    yield "select_stage", stage
+    for stage_pass in STAGE_PASSES:
+        yield stage_pass.__name__, (stage := stage_pass(stage))
+    yield "assign_addresses", (layout := assign_addresses(stage))
+    yield "lower_stage", lower_stage(layout, shape, Paces())
 
 
-def compile_layers(
-    network: Network, sections: Mapping[str, Sequence[Section]], pages: bool
-) -> CompiledLayers:
-    """For the search's estimates: the passes of one micro-batch, without messages or addresses."""
-    used = [buffers_of(p for _, part in own for p in part) for own in sections.values()]
-    state = State(network, used[0])
-    stager, blocks = Stager(network, state, len(state.members) * pages), {}
-    for index, (name, own) in enumerate(sections.items()):
-        later = {buffer for buffers in used[index + 1 :] for buffer in buffers}
-        blocks[name] = stager.blocks(stager.layers(own, later), later, {})
-    return CompiledLayers(blocks, state, stager.pager)
+def compile_network(
+    graph: Graph,
+    recipe: Recipe,
+    samples: int,
+    lanes: int,
+    band_values: int | None = None,
+    state_in_dram: bool = False,
+) -> Network:
+    """The passes that do not depend on the cut. `samples` is the size of a micro-batch."""
+    network = decompose(graph, recipe, samples, lanes, band_values, state_in_dram)
+    for network_pass in NETWORK_PASSES:
+        network = network_pass(network)
+    return network
 
 
 def compile_stage(
     network: Network, layers: range, passes: Passes, streams: Streams, paged: int
 ) -> Layout:
-    return Layout(network, layers, passes, streams, paged)
+    """The passes that depend on the cut, but not on the engine's shape."""
+    return assign_addresses(_scheduled(select_stage(network, layers, passes, streams, paged)))
 
 
 def compile_program(layout: Layout, shape: EngineShape, paces: Paces) -> Program:
-    return Program(layout, shape, paces)
+    """The pass that depends on the engine's shape."""
+    return lower_stage(layout, shape, paces)
+
+
+def compile_layers(
+    network: Network, sections: Mapping[str, Sequence[Section]], pages: bool
+) -> StageCode:
+    """For the search's estimates: these routines' phases, without messages or addresses."""
+    return _scheduled(select_layers(network, sections, pages))
+
+
+def _scheduled(stage: StageCode) -> StageCode:
+    for stage_pass in STAGE_PASSES:
+        stage = stage_pass(stage)
+    return stage

@@ -19,7 +19,7 @@ from bapipe_hls._resources import Resources
 
 class Memory(NamedTuple):
     name: str
-    kind: str
+    kind: str  # "bram" or "uram"
     depth: int
     banks: int
     used_bytes: int

@@ -1,13 +1,12 @@
-"""A stage's phases as instructions for an engine of one shape."""
+"""The last pass, and its result: a stage's instructions, with the cycles that they take."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from bapipe_hls._fpga.chip_map import ChipMap
 from bapipe_hls._fpga.isa import Instruction, Unit, entry_count, points
-from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.layout import ChipMap, Layout
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.shape import EngineShape, Extras, extras_for
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
@@ -19,10 +18,14 @@ from bapipe_hls._fpga.units.movers import Mover, Paces, burst_cycles, phase_cycl
 from bapipe_hls._fpga.units.vector import lower_vector
 from bapipe_hls._ir.primitive import Op
 
-_FULL_PACES = Paces()
+
+def lower_stage(layout: Layout, shape: EngineShape, paces: Paces) -> "Program":
+    tasks = (task for phase in layout.phases() for task in phase.tasks)
+    return Program(layout, shape, paces, {task: lower(task, shape) for task in tasks})
 
 
 def lower(task: Task, shape: EngineShape) -> Instruction:
+    """The task as an instruction for the unit that runs its kind of primitive."""
     primitive = task.primitive
     if primitive.op is Op.PRODUCT:
         instruction = lower_product(primitive, shape)
@@ -52,16 +55,12 @@ def partial_rows(instruction: Instruction) -> int:
 class Program:
     layout: Layout
     shape: EngineShape
-    paces: Paces = _FULL_PACES
+    paces: Paces
+    instructions: Mapping[Task, Instruction]  # in the order of the kernel's table
 
-    @cached_property
+    @property
     def chip(self) -> ChipMap:
-        return ChipMap(self.layout)
-
-    @cached_property
-    def instructions(self) -> Mapping[Task, Instruction]:
-        """In the order of the table."""
-        return {task: lower(task, self.shape) for x in self.layout.phases() for task in x.tasks}
+        return self.layout.chip_map
 
     @cached_property
     def entries(self) -> Mapping[Task, range]:
@@ -82,7 +81,7 @@ class Program:
         )
 
     def beats(self, burst: Burst, values: int) -> int:
-        """For that many values of the burst's tensor."""
+        """How many beats of the DRAM port that many values of the burst's tensor take."""
         return (values >> self.layout.is_bf16(burst.band.buffer)) // self.shape.beat_lanes
 
     def _mover(self, routine: str, bursts: Sequence[Burst]) -> Mover[int]:
@@ -103,6 +102,7 @@ class Program:
 
     @cached_property
     def cycles(self) -> Mapping[str, int]:
+        """For one run of each routine."""
         return {
             name: sum(
                 x.steps * self.phase_cycles(name, phase) for x in blocks for phase in x.phases

@@ -1,7 +1,12 @@
-"""Primitives as the engine runs them: in phases, between bursts to and from DRAM."""
+"""Primitives as the engine runs them: tasks, in phases, in blocks.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+A task becomes one instruction. A phase takes band after band through its tasks, while the reader
+fetches the next band and the writer spills the last. A block repeats its phases for a scan.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from bapipe_hls._ir.primitive import Access, Primitive, along
@@ -11,12 +16,12 @@ _MOST_SLACK = 4  # a written band may be widened this many times, to meet its ne
 
 
 class Band(NamedTuple):
-    """The words of a buffer that one turn works on."""
+    """The words of a buffer that one iteration of a primitive's outer loops works on."""
 
     buffer: Buffer
-    start: int
+    start: int  # in the first iteration; a window's padding can make it negative
     size: int
-    advances: tuple[int, ...]  # with each turn of the primitive's rounds
+    advances: tuple[int, ...]  # how far it moves with each of the three outer loops
 
     @property
     def end(self) -> int:
@@ -30,21 +35,24 @@ class Band(NamedTuple):
         alike = self.buffer is other.buffer and self.advances == other.advances
         return alike and self.start < other.end and other.start < self.end
 
-    def rebased(self, source: Access, primitive: Primitive, near: Buffer) -> Access:
-        """The access, into a buffer that has this band alone. The indices stay, for the sake of
-        edges. One more axis for each round takes the band's advance away."""
-        (view, indices), rounds = source, zip(primitive.rounds, self.advances, strict=True)
-        moving = {loop: step for loop, step in rounds if loop is not None and step}
+    def rebased(self, source: Access, primitive: Primitive, on_chip: Buffer) -> Access:
+        """The same access, into a buffer that holds this band alone.
+
+        The indices stay, so that padding is still found. One more axis for each outer loop takes
+        the band's advance away.
+        """
+        (view, indices), loops = source, zip(primitive.outer_loops, self.advances, strict=True)
+        moving = {loop: step for loop, step in loops if loop is not None and step}
         shape = (*view.shape, *(primitive.extents[loop] for loop in moving))
         strides = (*view.strides, *(-step for step in moving.values()))
-        moved = View(near, shape, strides, view.lane, view.offset - self.start)
+        moved = View(on_chip, shape, strides, view.lane, view.offset - self.start)
         return Access(moved, (*indices, *map(along, moving)))
 
 
 def band_of(source: Access, primitive: Primitive, lanes: int) -> Band:
     reached, strides = source.span(primitive.turn_extents), dict(source.address.terms)
     start = reached.start - reached.start % lanes
-    advances = tuple(0 if loop is None else strides.get(loop, 0) for loop in primitive.rounds)
+    advances = tuple(0 if loop is None else strides.get(loop, 0) for loop in primitive.outer_loops)
     return Band(source.buffer, start, round_up(reached.stop, lanes) - start, advances)
 
 
@@ -61,8 +69,11 @@ def joined(bands: Iterable[Band]) -> list[Band]:
 
 
 def written_band(primitive: Primitive, lanes: int) -> Band:
-    """Where it can, it reaches to the next turn's, so that primitives which fill in one another's
-    gaps, as the phases of a strided gradient do, have the same band."""
+    """The band of the output, widened to the start of the next band where that is near.
+
+    Primitives that fill in one another's gaps, as the parts of a strided gradient do, then have
+    the same band.
+    """
     band = band_of(primitive.out, primitive, lanes)
     whole = band.buffer.size
     for step, count in zip(band.advances[1:], primitive.band_counts, strict=True):
@@ -76,40 +87,73 @@ def written_band(primitive: Primitive, lanes: int) -> Band:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Task:
+    """A primitive, and what the engine does to its results as it stores them."""
+
     owner: str  # a layer's name, or what it is for
     primitive: Primitive
-    rectifies: bool = False
+    rectifies: bool = False  # a fused ReLU
     flag_use: str = ""  # by the engine's name
+    sent_as: Buffer | None = None  # its output's place in a message, until that has a burst
+    # `add_bursts` sets these where the output lies off chip.
     stores_bf16: bool = False
-    echo: Buffer | None = None  # a band that gets its results too
-    written: Band | None = None  # what its output stands for
+    echo: Buffer | None = None  # a band for the writer that gets the results too
+    written: Band | None = None  # the band that its output on chip stands for
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        """What its primitive reads and writes."""
+        return {x.buffer for x in (self.primitive.out, *self.primitive.inputs)}
 
 
 class Burst(NamedTuple):
+    """One band's move between DRAM, or a message, and the chip."""
+
     band: Band
-    near: Buffer
+    on_chip: Buffer
+
+    @property
+    def near(self) -> Buffer:
+        return self.on_chip
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Phase:
-    tasks: list[Task]
+    tasks: tuple[Task, ...]
     counts: tuple[int, ...] = (1, 1)  # of outer and inner bands
-    fetches: Sequence[Burst] = ()
-    spills: Sequence[Burst] = ()
+    fetches: tuple[Burst, ...] = ()
+    spills: tuple[Burst, ...] = ()
 
     @property
     def is_plain(self) -> bool:
         return self.counts == (1, 1) and not self.fetches and not self.spills
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Block:
-    """Phases that run in turn, once for each step of a scan."""
+    """Phases that run in order, once for each step of a scan."""
 
-    phases: list[Phase] = field(default_factory=list)
+    phases: tuple[Phase, ...]
     steps: int = 1
 
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for phase in self.phases for task in phase.tasks]
 
-def with_accesses(primitive: Primitive, change: Callable[[Access], Access]) -> Primitive:
-    operands = tuple(change(x) if isinstance(x, Access) else x for x in primitive.operands)
-    return replace(primitive, out=change(primitive.out), operands=operands)
+
+def block_of(tasks: Iterable[Task], steps: int = 1) -> Block:
+    """With each task in a phase of its own."""
+    return Block(tuple([Phase((task,), task.primitive.band_counts) for task in tasks]), steps)
+
+
+def covers(band: Band, tasks: Sequence[Task], lanes: int) -> bool:
+    """Whether the tasks write all of the band before any of them reads what another has."""
+    values = 0
+    for p in (task.primitive for task in tasks):
+        if values and any(x.buffer is band.buffer for x in p.inputs):
+            break
+        if p.out.buffer is band.buffer and not p.adds_to_out:
+            extents, lane = p.turn_extents, p.out.lane_loop
+            values += math.prod(
+                round_up(extents[i], lanes) if i == lane else extents[i] for i in p.out.loops
+            )
+    return values >= band.size

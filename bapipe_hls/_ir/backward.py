@@ -20,39 +20,39 @@ from bapipe_hls._ir.primitive import (
     Scan,
     access,
     copy,
-    turns,
+    scan_groups,
     whole,
 )
-from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.store import ConstantPool, ParameterStore
 from bapipe_hls._ir.views import Buffer, Home, View, ceil_div, lane_view
 
 _Term = tuple[Op, tuple[Operand, ...]]
 
 
-def differentiate(
-    layers: Sequence[Sequence[Primitive]], loss: View, store: Store
-) -> list[tuple[Primitive, ...]]:
-    """The backward primitives of each layer."""
+def backward_of(
+    layers: Sequence[Sequence[Primitive]], loss: View, store: ParameterStore
+) -> tuple[tuple[tuple[Primitive, ...], ...], ParameterStore]:
+    """The backward primitives of each layer, and the store with the constants that they need."""
     tape = _Tape(store, _varying(p for layer in layers for p in layer))
-    tape.gradients[loss.buffer] = store.constant([1.0]).buffer
+    tape.gradients[loss.buffer] = tape.pool.constant([1.0]).buffer
     backward = []
     for layer in reversed(layers):
-        for _, body in reversed(list(turns(layer))):
+        for _, body in reversed(list(scan_groups(layer))):
             if body[0].scan:
                 tape.propagate_scan(body, body[0].scan)
             else:
                 tape.propagate(body[0])
         backward.append(tuple(tape.recorded))
         tape.recorded.clear()
-    return backward[::-1]
+    return tuple(backward[::-1]), replace(store, constants=tape.pool.constants)
 
 
 def _varying(primitives: Iterable[Primitive]) -> set[Buffer]:
     """The buffers that depend on a trained parameter."""
     varying: set[Buffer] = set()
-    for steps, body in turns(primitives):
+    for steps, body in scan_groups(primitives):
         for primitive in body * min(steps, 2):  # a scan's results come round to its start
-            sources = [source.buffer for _, source in primitive.smooth_inputs]
+            sources = [source.buffer for _, source in primitive.differentiable_inputs]
             varying.update(buffer for buffer in sources if buffer.home is Home.TRAINED)
             if not varying.isdisjoint(sources):
                 varying.add(primitive.out.buffer)
@@ -60,8 +60,11 @@ def _varying(primitives: Iterable[Primitive]) -> set[Buffer]:
 
 
 class _Tape:
-    def __init__(self, store: Store, varying: set[Buffer]) -> None:
-        self.gradients: dict[Buffer, Buffer] = {}
+    """Takes forward primitives from last to first, and records their backward ones."""
+
+    def __init__(self, store: ParameterStore, varying: set[Buffer]) -> None:
+        self.pool = ConstantPool(store.lanes, store.constants)
+        self.gradients: dict[Buffer, Buffer] = {}  # for each forward buffer, its gradient so far
         self.recorded: list[Primitive] = []
         self._store, self._varying = store, varying
         self._owners: set[Buffer] = set()  # tensors whose gradient may be changed in place
@@ -74,7 +77,7 @@ class _Tape:
     def propagate_scan(self, body: Sequence[Primitive], scan: Scan) -> None:
         """A scan in the other direction. What every step shares, as it does weights, gets its
         gradient afterwards, from all steps at once."""
-        for _, source in (pair for forward in body for pair in forward.smooth_inputs):
+        for _, source in (pair for forward in body for pair in forward.differentiable_inputs):
             if source.view.partial and source.buffer in self._varying:
                 self._own(source.buffer)
         first, shared = len(self.recorded), []
@@ -96,7 +99,7 @@ class _Tape:
         if forward.out.buffer not in self.gradients:
             return
         upstream = forward.out.over(self.gradients[forward.out.buffer])
-        for position, source in forward.smooth_inputs:
+        for position, source in forward.differentiable_inputs:
             if source.buffer in self._varying:
                 op, operands = self._derivative(forward, position, upstream)
                 side = "weight" if source.buffer.home is Home.TRAINED else "input"
@@ -189,7 +192,7 @@ class _Tape:
         raise AssertionError(f"no derivative of {forward.op}")
 
     def _fma(self, forward: Primitive, *operands: Operand) -> Access:
-        """Over the output's loops alone."""
+        """Records a * b + c over the loops of the forward output alone."""
         extents = forward.extents_of(forward.out.loops)
         out = _fresh(forward.out, self._store.lanes)
         note = f"{forward.note}: derivative"
@@ -200,9 +203,7 @@ class _Tape:
         """Among equal values the first takes the whole gradient, as in torch."""
         loops = forward.reduced or [len(forward.extents) - 1]
         shape = [forward.extents[loop] for loop in loops]
-        rank = access(
-            self._store.constant(np.arange(math.prod(shape), 0, -1).reshape(shape)), *loops
-        )
+        rank = access(self.pool.constant(np.arange(math.prod(shape), 0, -1).reshape(shape)), *loops)
         winner = _fresh(forward.out, self._store.lanes)
         operands = (forward.operands[0], forward.out, rank)
         note = f"{forward.note}: find the winner"
@@ -212,6 +213,7 @@ class _Tape:
         return Op.IF_EQUAL, (winner, rank, upstream)
 
     def _own(self, tensor: Buffer) -> None:
+        """Gives the tensor's gradient a buffer of its own, so that it can be added to in place."""
         if tensor not in self._owners and tensor.home is Home.ACTIVATION:
             self._owners.add(tensor)
             earlier, self.gradients[tensor] = self.gradients.get(tensor), Buffer(tensor.size)
@@ -252,6 +254,7 @@ class _Tape:
 
 
 def _fresh(like: Access, lanes: int) -> Access:
+    """An access with the same indices into a new buffer."""
     view = like.view
     if not view.partial:
         return like.over(Buffer(view.buffer.size))
@@ -271,6 +274,11 @@ def _passes_unchanged(term: Primitive) -> Buffer | None:
 
 
 def as_gathers(primitive: Primitive) -> list[Primitive]:
+    """Rewrites a scatter through a window, which a convolution's input gradient is, as gathers.
+
+    The engine writes each output once. With a stride, the outputs fall into that many phases, each
+    of which is reached by its own taps and so becomes a primitive of its own.
+    """
     pieces = [primitive]
     for axis, index in enumerate(primitive.out.indices):
         if len(index.terms) > 1:

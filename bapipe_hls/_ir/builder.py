@@ -18,17 +18,18 @@ from bapipe_hls._graph.operations import WindowAxis
 from bapipe_hls._graph.weights import Shape, Weight
 from bapipe_hls._ir.primitive import (
     Access,
+    BatchStatistics,
     Draw,
     Index,
     Op,
     Operand,
     Primitive,
     Scan,
-    Statistics,
     along,
     whole,
 )
-from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.store import StoreBuilder
+from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import (
     Home,
     View,
@@ -42,14 +43,23 @@ Source = View | Weight  # a weight has no layout yet, so rearranging it is free
 
 
 class Builder:
+    """Records one forward pass. Most methods add a primitive, and return a view of its result."""
+
     def __init__(
-        self, model: graph.Graph, store: Store, samples: int, training: bool, batch_statistics: bool
+        self,
+        model: graph.Graph,
+        store: StoreBuilder,
+        tier: Tier,
+        samples: int,
+        *,
+        training: bool,
+        batch_statistics: bool,
     ) -> None:
-        self.store, self.samples = store, samples
+        self.store, self.tier, self.samples = store, tier, samples
         self.training, self.batch_statistics = training, batch_statistics
-        self.inputs: dict[str, View] = {}
+        self.inputs: dict[str, View] = {}  # the model's, in the layouts that the host must send
         self.windows: dict[str, WindowAxis] = {}  # for the inputs that the host sends as windows
-        self.views: dict[str, View] = {}
+        self.views: dict[str, View] = {}  # each tensor so far, by its name in the graph
         self.recorded: list[Primitive] = []
         self.shares: View | None = None  # see `expect_padding`
         self.trackings = model.trackings
@@ -67,13 +77,13 @@ class Builder:
         self.shares = self._for_each_sample(1)
 
     def _for_each_sample(self, rank: int) -> View:
-        """It stays on chip, where a band of any number of samples can read it."""
+        """One value for each sample. It stays on chip, where any band can read it."""
         view = self.new((self.samples, *(1,) * (rank - 1)), 0)
-        self.store.tier.pinned.add(view.buffer)
+        self.tier = replace(self.tier, pinned=self.tier.pinned | {view.buffer})
         return view
 
     def shares_of(self, x: View) -> View | None:
-        """To be broadcast against `x`. None if it holds no padding."""
+        """The samples' shares, to be broadcast against `x`. None if `x` holds no padding."""
         if self.shares is None or x.shape[0] == 1:
             return None
         rest = len(x.shape) - 1
@@ -87,16 +97,20 @@ class Builder:
         self.recorded[first:] = [replace(p, scan=scan) for p in self.recorded[first:]]
 
     def new(self, shape: Shape, lane: int) -> View:
+        """A new activation, with its lanes along that axis."""
         return lane_view(shape, lane % len(shape), self.store.lanes)
 
     def from_host(self, shape: Shape, lane: int | None) -> View:
-        """Links are slow, so the host pads to words only where that at most doubles the data. It
-        also does so for a tensor in DRAM, which could not be rearranged band by band."""
+        """A new activation that the host fills.
+
+        Links are slow, so the host pads to words only where that at most doubles the data. It
+        also does so for a tensor in DRAM, which could not be rearranged band by band.
+        """
         dense = dense_view(shape, self.store.lanes)
         if lane is None:
             return dense
         is_cheap = round_up(shape[lane], self.store.lanes) <= 2 * shape[lane]
-        return self.new(shape, lane) if is_cheap or self.store.tier.holds(dense.buffer) else dense
+        return self.new(shape, lane) if is_cheap or self.tier.holds(dense.buffer) else dense
 
     def is_input(self, view: View) -> bool:
         return any(view.buffer is given.buffer for given in self.inputs.values())
@@ -108,7 +122,7 @@ class Builder:
         return name if name is not None and reads.count(name) == 1 else None
 
     def source(self, operand: graph.Operand | None, lane: int | None = None) -> Source:
-        """A model input takes the layout that its first reader would like."""
+        """A layer's operand. A model input takes the `lane` that its first reader asks for."""
         assert operand is not None
         if isinstance(operand, Weight):
             return operand.reshaped((1, *operand.shape))
@@ -119,10 +133,11 @@ class Builder:
         return self.views[operand]
 
     def tensor(self, operand: graph.Operand | None, lane: int | None = None) -> View:
-        """In whatever layout it has; `lane` is a wish."""
+        """A layer's operand as a view. `lane` counts only if it has no layout yet."""
         return self.viewed(self.source(operand, lane), lane)
 
     def viewed(self, x: Source, lane: int | None) -> View:
+        """A view as it is, or a weight laid out along `lane` if that suits it."""
         if isinstance(x, View):
             return x
         return self.laid(x, last_long_axis(x.shape) if lane is None or x.shape[lane] == 1 else lane)
@@ -130,7 +145,10 @@ class Builder:
     def operands(
         self, operands: Sequence[graph.Operand | None], rank: int, lane: int | None = None
     ) -> list[View | float]:
-        """To be broadcast against one another. Weights suit the largest activation, or `lane`."""
+        """A layer's operands at one rank, ready to be broadcast against one another.
+
+        Weights are laid out along `lane`, or else like the largest activation.
+        """
         sources = [self.ranked(self.source(operand), rank) for operand in operands]
         if lane is None and (views := [x for x in sources if isinstance(x, View)]):
             lane = lane_of(views)
@@ -178,7 +196,7 @@ class Builder:
     @overload
     def reshaped(self, x: Source, sample_shape: Shape, lane: int | None = None) -> Source: ...
     def reshaped(self, x: Source, sample_shape: Shape, lane: int | None = None) -> Source:
-        """`lane` is a wish, in case it takes a copy."""
+        """Another view of `x` if strides allow one. Otherwise a copy, preferably along `lane`."""
         shape, lanes = (x.shape[0], *sample_shape), self.store.lanes
         if shape == x.shape:
             return x
@@ -249,6 +267,7 @@ class Builder:
         self.map(note, Op.MULTIPLY_ADD, first, padding, own, out=out)
 
     def fma(self, note: str, a: View | float, b: View | float, c: View | float = 0.0) -> View:
+        """a * b + c."""
         return self.map(note, Op.MULTIPLY_ADD, a, b, c)
 
     def reduce(self, note: str, axes: Sequence[int], op: Op, *operands: View | float) -> View:
@@ -258,7 +277,7 @@ class Builder:
         axes = [axis % len(extents) for axis in axes]
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(extents))
         # Bands within a sample cannot share a word of the result, so then each value has its own.
-        if lane in axes and math.prod(extents[1:]) <= (self.store.tier.band_values or math.inf):
+        if lane in axes and math.prod(extents[1:]) <= (self.tier.band_values or math.inf):
             lane = max(range(len(shape)), key=shape.__getitem__)
         out = self.new(shape, lane)
         indices = tuple(Index() if axis in axes else along(axis) for axis in range(len(shape)))
@@ -272,7 +291,7 @@ class Builder:
         return out
 
     def squares(self, note: str, axes: Sequence[int], x: View) -> View:
-        """Their sum over the samples and more, each sample's by its share. It has no gradient."""
+        """The sum of squares, with each sample weighted by its share. It has no gradient."""
         out, shares = self.reduce(note, axes, Op.SQUARE, x), self.shares_of(x)
         self.recorded[-1] = replace(
             self.recorded[-1], shares=spread_over(shares, x.shape) if shares else None
@@ -283,7 +302,7 @@ class Builder:
         """x * scale + offset. `statistics` are minus x's mean, and one over its deviation."""
         out, shares = self.fma("normalise", x, scale, offset), self.shares_of(x)
         mean, inverse = (spread_over(view, out.shape) for view in statistics)
-        taken = Statistics(mean, inverse, spread_over(shares, out.shape) if shares else None)
+        taken = BatchStatistics(mean, inverse, spread_over(shares, out.shape) if shares else None)
         self.recorded[-1] = replace(self.recorded[-1], standardises=taken)
         return out
 
@@ -300,6 +319,7 @@ def _likely_lane(shape: Shape) -> int:
 
 
 def longest_other(shape: Shape, *axes: int) -> int:
+    """The longest axis that is not one of `axes`."""
     return max((a for a in range(len(shape)) if a not in axes), key=lambda a: (shape[a], a))
 
 
@@ -316,7 +336,7 @@ def lane_of(views: Sequence[View]) -> int:
 
 
 def spread_over(view: View, extents: Shape, loops: Sequence[int] | None = None) -> Access:
-    """Axis i by `loops[i]`, unless the view is broadcast along that loop."""
+    """The access in which `loops[i]` indexes axis i, unless the view is broadcast along it."""
     pairs = zip(view.shape, loops or range(len(view.shape)), strict=True)
     return Access(view, tuple(along(i) if size == extents[i] else Index() for size, i in pairs))
 

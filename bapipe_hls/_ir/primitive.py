@@ -1,11 +1,15 @@
 """The primitive: a nest of loops that applies one function to affinely indexed operands.
 
-Loops that do not index the output are reduced. A point where an index leaves its axis, as in a
-window's padding, adds nothing to the result.
+Loops are numbered from 0, and `Primitive.extents` says how often each runs. Loops that do not index
+the output are reduced. A point where an index leaves its axis, as in a window's padding, adds
+nothing to the result.
+
+One instruction of the engine runs a primitive's inner loops. Up to three outer loops run that
+instruction again and again: one over the steps of a scan, and two over bands of tensors in DRAM.
 """
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import groupby
@@ -36,16 +40,17 @@ class Op(Enum):
     DROPOUT = "kDropout"  # c with probability 1 - a, else 0
 
 
+# The vector unit computes these for one value a cycle, not in every lane.
 NARROW_OPS = (Op.DIVIDE, Op.EXP, Op.LOG, Op.SQRT, Op.LOGISTIC, Op.TANH, Op.TRUNCATE, Op.DROPOUT)
-_ROW_WORDS = 16
+_ROW_WORDS = 16  # the longest row of a copy that may be cut into bands
 # The operands through which a gradient flows, where that is not all of them.
-_SMOOTH = {Op.LOOKUP: (0,), Op.IF_GREATER: (2,), Op.IF_EQUAL: (2,), Op.TRUNCATE: ()}
+_DIFFERENTIABLE = {Op.LOOKUP: (0,), Op.IF_GREATER: (2,), Op.IF_EQUAL: (2,), Op.TRUNCATE: ()}
 
 
 class Index(NamedTuple):
-    """offset + the sum of coefficient * loop."""
+    """An affine function of the loops: offset + the sum of coefficient * loop."""
 
-    terms: tuple[tuple[int, int], ...] = ()
+    terms: tuple[tuple[int, int], ...] = ()  # (loop, coefficient)
     offset: int = 0
 
     @property
@@ -68,10 +73,12 @@ class Index(NamedTuple):
 
 
 def along(loop: int) -> Index:
+    """The index that is just this loop."""
     return Index(((loop, 1),))
 
 
 def combination(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    """offset + the sum of index * scale over `parts`."""
     terms: dict[int, int] = {}
     for index, scale in parts:
         offset += index.offset * scale
@@ -81,6 +88,8 @@ def combination(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
 
 
 class Access(NamedTuple):
+    """A view, and an index for each of its axes."""
+
     view: View
     indices: tuple[Index, ...]
 
@@ -90,6 +99,7 @@ class Access(NamedTuple):
 
     @property
     def address(self) -> Index:
+        """Counted in values from the start of the buffer."""
         return combination(zip(self.indices, self.view.strides, strict=True), self.view.offset)
 
     @property
@@ -116,7 +126,7 @@ def access(view: View, *loops: int | Index) -> Access:
 
 
 def whole(view: View) -> Access:
-    """Axis i by loop i."""
+    """The access in which loop i indexes axis i."""
     return access(view, *range(len(view.shape)))
 
 
@@ -125,33 +135,38 @@ Edge = tuple[Index, int]  # an index that leaves its axis at some points, and th
 
 
 class Draw(NamedTuple):
-    """What a dropout mask depends on, beside the seed. It goes by place, whatever the layout."""
+    """The inputs of a dropout mask's random numbers, beside the seed.
 
-    salt: int
+    They are positions and not addresses, so every layout and every cut gives the same mask.
+    """
+
+    salt: int  # sets one layer's masks apart from another's
     sample: Index
     element: Index
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Scan:
-    """Neighbouring primitives with the same Scan take turns: all run one step of this loop before
-    any runs the next. A step may therefore read what the step before it wrote."""
+    """A loop that neighbouring primitives share, such as an LSTM's loop over time.
+
+    All of them run one step before any runs the next, so a step may read what the last one wrote.
+    """
 
     loop: int
     steps: int
 
 
 class Bands(NamedTuple):
-    """One or two loops that run outside the instruction, so that a turn fits on chip."""
+    """One or two loops that run outside the instruction, so that each band fits on chip."""
 
     loops: tuple[int, ...] = ()
-    room: int = 0  # how many values it and the primitives that join it may fetch for a turn
+    room: int = 0  # how many values it and the primitives that join it may fetch for a band
 
 
 _NO_BANDS = Bands()
 
 
-class Statistics(NamedTuple):
+class BatchStatistics(NamedTuple):
     """What a BatchNorm has taken from its micro-batch."""
 
     negated_mean: Access
@@ -161,22 +176,25 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Primitive:
+    """for every point of the loops: out = op(a, b, c), reduced over the loops that `out` lacks."""
+
     op: Op
-    extents: tuple[int, ...]
+    extents: tuple[int, ...]  # how often each loop runs
     out: Access
     operands: tuple[Operand, ...]  # a, b, c; those left out are 0
-    note: str  # for the reader of the generated table
+    note: str  # what it is for, in a few words, for listings and messages
     by_max: bool = False  # reduce by maximum, not by sum
     adds_to_out: bool = False  # products and lookups only
     detached: bool = False  # no gradient flows back through it
-    draw: Draw | None = None
+    draw: Draw | None = None  # dropout only
     padding_row: int | None = None  # lookups only: nothing is added to this row
     scan: Scan | None = None
     bands: Bands = _NO_BANDS
     # For x * scale + offset, where those two hold x's own mean and deviation as constants. The
     # gradient of x then allows for them.
-    standardises: Statistics | None = None
-    # For a sum over the samples: a factor on each one's part. `spread` makes it an operand.
+    standardises: BatchStatistics | None = None
+    # For a sum over the samples: a factor on each one's part. `split_reductions` makes it an
+    # operand.
     shares: Access | None = None
 
     @property
@@ -184,9 +202,9 @@ class Primitive:
         return [operand for operand in self.operands if isinstance(operand, Access)]
 
     @property
-    def smooth_inputs(self) -> list[tuple[int, Access]]:
+    def differentiable_inputs(self) -> list[tuple[int, Access]]:
         """The operands that have a derivative, with their positions."""
-        positions = () if self.detached else _SMOOTH.get(self.op, (0, 1, 2))
+        positions = () if self.detached else _DIFFERENTIABLE.get(self.op, (0, 1, 2))
         return [
             (i, x) for i, x in enumerate(self.operands) if i in positions and isinstance(x, Access)
         ]
@@ -202,6 +220,7 @@ class Primitive:
         return tuple(extent if loop in loops else 1 for loop, extent in enumerate(self.extents))
 
     def edges_of(self, source: Access) -> list[Edge]:
+        """The indices of `source` that leave their axes, which the engine must test."""
         found = []
         for index, size in zip(source.indices, source.view.shape, strict=True):
             span = index.span(self.extents)
@@ -214,33 +233,42 @@ class Primitive:
         return list(dict.fromkeys(edge for source in self.inputs for edge in self.edges_of(source)))
 
     def substituted(self, changes: Mapping[int, Index], extents: Iterable[int]) -> "Primitive":
+        """With each loop in `changes` replaced by an index of the new loops."""
         operands = [x.substituted(changes) if isinstance(x, Access) else x for x in self.operands]
         out = self.out.substituted(changes)
         draw = self.draw and Draw(self.draw.salt, *(i.substituted(changes) for i in self.draw[1:]))
         return replace(self, extents=tuple(extents), out=out, operands=tuple(operands), draw=draw)
 
+    def with_accesses(self, change: Callable[[Access], Access]) -> "Primitive":
+        """With `change` applied to the output and to each input."""
+        operands = tuple(change(x) if isinstance(x, Access) else x for x in self.operands)
+        return replace(self, out=change(self.out), operands=operands)
+
     @property
-    def rounds(self) -> tuple[int | None, ...]:
-        """The loops that run outside the instruction: its scan's, and two over bands."""
+    def outer_loops(self) -> tuple[int | None, ...]:
+        """The scan's loop, the outer band loop and the inner band loop. Any may be None."""
         return (self.scan.loop if self.scan else None, *self.bands.loops, None, None)[:3]
+
+    rounds = outer_loops
 
     @property
     def band_counts(self) -> tuple[int, ...]:
-        return tuple(1 if loop is None else self.extents[loop] for loop in self.rounds[1:])
+        """The extents of the outer and the inner band loop."""
+        return tuple(1 if loop is None else self.extents[loop] for loop in self.outer_loops[1:])
 
     @property
     def turn_extents(self) -> tuple[int, ...]:
-        """The extents within one turn of those loops."""
-        rounds = self.rounds
-        return tuple([1 if i in rounds else extent for i, extent in enumerate(self.extents)])
+        """The extents that one instruction covers: those of the outer loops are 1."""
+        outer = self.outer_loops
+        return tuple([1 if i in outer else extent for i, extent in enumerate(self.extents)])
 
     @property
     def resumes(self) -> list[int]:
-        """The loops over bands along which it goes on with a reduction."""
+        """The band loops that are reduced: each band goes on from the last one's result."""
         return [] if self.adds_to_out else [i for i in self.bands.loops if i not in self.out.loops]
 
-    def at_turn(self, places: Mapping[int, int]) -> "Primitive":
-        """With those loops fixed."""
+    def at_iteration(self, places: Mapping[int, int]) -> "Primitive":
+        """With each loop in `places` fixed at that value."""
         if not places:
             return self
         extents = (1 if i in places else extent for i, extent in enumerate(self.extents))
@@ -258,7 +286,7 @@ class Primitive:
         )
 
 
-def turns(primitives: Iterable[Primitive]) -> Iterator[tuple[int, list[Primitive]]]:
+def scan_groups(primitives: Iterable[Primitive]) -> Iterator[tuple[int, list[Primitive]]]:
     """Each scan's steps and body; and each other primitive alone, with one step."""
     for scan, group in groupby(primitives, lambda primitive: primitive.scan):
         if scan:
@@ -267,8 +295,19 @@ def turns(primitives: Iterable[Primitive]) -> Iterator[tuple[int, list[Primitive
             yield from ((1, [primitive]) for primitive in group)
 
 
+turns = scan_groups
+
+
+def buffers_of(primitives: Iterable[Primitive]) -> list[Buffer]:
+    """Every buffer that they read or write, in order of first use."""
+    return list(dict.fromkeys(x.buffer for p in primitives for x in (*p.inputs, p.out)))
+
+
 def copy(note: str, target: Buffer, source: Buffer | None, lanes: int | None = None) -> Primitive:
-    """With no source, zeroes the target. Given `lanes`, it has a loop over rows, for bands."""
+    """Copies a whole buffer, or with no source zeroes it.
+
+    Given `lanes`, it has a loop over rows, along which it can be cut into bands.
+    """
     view = flat_view(target)
     if lanes:
         width = math.gcd(target.size, _ROW_WORDS * lanes)

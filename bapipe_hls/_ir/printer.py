@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive
-from bapipe_hls._ir.store import Store
+from bapipe_hls._ir.store import ParameterStore
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._text import printable
 
@@ -37,7 +37,7 @@ class Names:
     """
 
     def __init__(
-        self, store: Store | None = None, known: Mapping[Buffer, str] | None = None
+        self, store: ParameterStore | None = None, known: Mapping[Buffer, str] | None = None
     ) -> None:
         self._wishes = dict(known or {})
         for buffer, copy in store.copies.items() if store else ():
@@ -78,7 +78,7 @@ def format_primitive(primitive: Primitive, names: Names | None = None) -> str:
     """Two lines, and a third if some points fall outside an operand and are skipped."""
     p, names = primitive, names or Names()
     chosen = len(p.extents) - 1 if p.op is Op.LOOKUP else None
-    outer = [loop for loop in p.rounds if loop is not None]
+    outer = [loop for loop in p.outer_loops if loop is not None]
     inner = [i for i, extent in enumerate(p.extents) if extent > 1 and i not in (*outer, chosen)]
     letters = dict(zip([*outer, *inner], _LETTERS, strict=False))
 

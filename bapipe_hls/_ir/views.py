@@ -15,28 +15,31 @@ from bapipe_hls._graph.weights import Shape, resized
 
 
 class Home(Enum):
-    """Activations live in the tensor memory for one micro-batch. The rest is lasting state."""
+    """What a buffer holds, which decides where it lies and how long it lasts."""
 
-    ACTIVATION = auto()
+    ACTIVATION = auto()  # a tensor of one micro-batch, or its gradient
+    # These last from step to step, and make up a stage's state.
     TRAINED = auto()
-    GRADIENT = auto()
-    MOMENT = auto()
-    STATISTIC = auto()
+    GRADIENT = auto()  # of a trained parameter
+    MOMENT = auto()  # the optimizer's state
+    STATISTIC = auto()  # BatchNorm's running statistics
     PENDING = auto()  # running statistics that wait for the step to be committed
-    FIXED = auto()
+    FIXED = auto()  # constants and frozen parameters
     SCALARS = auto()  # the loss, and the optimizer's settings
-    # Only the engine knows the rest.
-    WORKING = auto()  # the copy on chip of a parameter that lies in DRAM
-    WINDOW = auto()  # the same, or its gradient, for one primitive only
+    # Only the passes in `_fpga` make the rest.
+    WORKING = auto()  # the lasting copy on chip of a parameter that lies in DRAM
+    WINDOW = auto()  # such a copy, or a part of a gradient, paged in for one primitive
     MESSAGE = auto()  # a tensor's place in what a stage receives or sends
     PARKED = auto()  # a small activation's place in DRAM, from one pass to the next
-    FETCHED = auto()  # one band of a tensor: from the reader,
-    PASSING = auto()  # between two primitives,
-    SPILLED = auto()  # or for the writer
+    FETCHED = auto()  # one band of a tensor, which the reader has brought on chip
+    PASSING = auto()  # one band, on its way from one primitive to another
+    SPILLED = auto()  # one band, which the writer takes off the chip
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
+    """A run of values that has no address yet. Buffers are compared by identity."""
+
     size: int  # in values; a whole number of words
     home: Home = Home.ACTIVATION
     tiled: "tuple[int, int, int] | None" = None  # for the array's weights: matrices, rows, columns
@@ -46,12 +49,13 @@ class Buffer:
 class View:
     buffer: Buffer
     shape: Shape
-    strides: Shape
-    lane: int | None
+    strides: Shape  # in values
+    lane: int | None  # the axis that runs along the words, if one does
     offset: int = 0
     partial: bool = False  # it leaves out some of its buffer
 
     def over(self, buffer: Buffer) -> "View":
+        """The same layout in another buffer."""
         return View(buffer, self.shape, self.strides, self.lane, self.offset, self.partial)
 
     def transposed(self, order: tuple[int, ...]) -> "View":
@@ -152,7 +156,7 @@ def flat_view(buffer: Buffer) -> View:
 
 
 def last_long_axis(shape: Shape) -> int:
-    """Or the last axis, if a sample is one value."""
+    """The last axis of a sample that is longer than 1, or else the very last."""
     return max(
         (axis for axis, size in enumerate(shape) if axis and size > 1), default=len(shape) - 1
     )

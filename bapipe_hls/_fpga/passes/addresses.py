@@ -1,73 +1,163 @@
-"""Gives activations their addresses in one memory: scratch space, which is reused within an action,
-and then one stash for each micro-batch in flight."""
+"""Gives every buffer of a stage its address. Activations that are never live together share one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 
-from bapipe_hls._ir.views import Buffer
+from bapipe_hls._fpga.layout import Arena, BandSlot, ChipMap, Layout
+from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.tasks import Block, Burst, Task
+from bapipe_hls._ir.primitive import buffers_of
+from bapipe_hls._ir.views import Buffer, Home, round_up
 
-Uses = Sequence[Iterable[Buffer]]  # for each step of a routine, the buffers that it must have
-
-
-class Arena:
-    """`stashed` last from pass to pass, and `kept` from a recomputation to its backward pass."""
-
-    def __init__(
-        self,
-        uses: Mapping[str, Uses],
-        stashed: Iterable[Buffer],
-        kept: Iterable[Buffer],
-        in_flight: int,
-        size_of: Callable[[Buffer], int],
-    ) -> None:
-        self._size_of, self._in_flight = size_of, in_flight
-        lives = {name: _lifetimes(steps) for name, steps in uses.items()}
-        present = {buffer for life in lives.values() for buffer in life}
-        self.stash, shared = (
-            self._in_a_row([b for b in x if b in present]) for x in (stashed, kept)
-        )
-        self._scratch = {"predict": self._allocate(lives.pop("predict"), 0)}
-        for name, life in lives.items():
-            own = {b: span for b, span in life.items() if b not in self.stash and b not in shared}
-            self._scratch[name] = shared | self._allocate(own, self._extent(shared))
-        self.scratch_size = max(self._extent(self._scratch[name]) for name in lives)
-        self.stash_size = self._extent(self.stash)
-        # Prediction has no stash, so it may use the whole memory.
-        training = self.scratch_size + in_flight * self.stash_size
-        self.size = max(training, self._extent(self._scratch["predict"]))
-
-    def stash_address(self, micro_batch: int) -> int:
-        return self.scratch_size + micro_batch % self._in_flight * self.stash_size
-
-    def address(self, routine: str, buffer: Buffer) -> int:
-        """Within its stash, if it is in one."""
-        return self.stash[buffer] if buffer in self.stash else self._scratch[routine][buffer]
-
-    def _in_a_row(self, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
-        return dict(zip(buffers, accumulate(map(self._size_of, buffers), initial=0), strict=False))
-
-    def _extent(self, addresses: Mapping[Buffer, int]) -> int:
-        return max((at + self._size_of(buffer) for buffer, at in addresses.items()), default=0)
-
-    def _allocate(self, spans: Mapping[Buffer, range], least: int) -> dict[Buffer, int]:
-        """Largest first, each at the lowest address that is free for its whole life."""
-        taken: dict[int, list[tuple[int, int]]] = {}  # for each step, the ranges in use
-        addresses = {}
-        for buffer in sorted(spans, key=lambda buffer: -self._size_of(buffer)):
-            address, size = least, self._size_of(buffer)
-            for start, end in sorted({used for i in spans[buffer] for used in taken.get(i, ())}):
-                if address + size <= start:
-                    break
-                address = max(address, end)
-            addresses[buffer] = address
-            for step in spans[buffer]:
-                taken.setdefault(step, []).append((address, address + size))
-        return addresses
+_Uses = Iterable[Iterable[Buffer]]  # for each moment of a routine, the buffers that it must have
+_SizeOf = Callable[[Buffer], int]
 
 
-def _lifetimes(uses: Uses) -> dict[Buffer, range]:
-    spans: dict[Buffer, range] = {}
-    for step, buffers in enumerate(uses):
+def assign_addresses(stage: StageCode) -> Layout:
+    tier, stash = stage.network.tier, stage.stash
+    messages = (x for own in stage.mail.values() for x in (own.from_host, own.inbox, own.out))
+    bf16 = tier.bf16.union(*(message.bf16 for message in messages))
+
+    # A micro-batch gets either a forward message or one for prediction, and then its gradients.
+    inboxes = {name: stage.mail[name].inbox for name in ("forward", "predict", "backward")}
+    gradients = max(inboxes["forward"].size, inboxes["predict"].size)
+    end = gradients + inboxes["backward"].size
+    starts = {"forward": 0, "predict": 0, "backward": gradients, "end": end}
+    inbox = {b: starts[name] + at for name, x in inboxes.items() for b, at in x.offsets.items()}
+
+    uses = {name: _dram_uses(blocks, inbox) for name, blocks in stage.blocks.items()}
+    dram = _arena(stage, uses, [*stash.stashed, *stash.parked.values()], tier.floats)
+    fetched = (burst.band for phase in stage.phases() for burst in phase.fetches)
+    return Layout(
+        **vars(stage),
+        chip_map=_chip_map(stage, bf16),
+        dram=dram,
+        inbox=inbox,
+        inbox_starts=starts,
+        margin=max((x.size for x in fetched if x.buffer.home is Home.ACTIVATION), default=0),
+        bf16=bf16,
+    )
+
+
+def _chip_map(stage: StageCode, bf16: Container[Buffer]) -> ChipMap:
+    uses = {name: _chip_uses(blocks) for name, blocks in stage.blocks.items()}
+    stashed = [buffer for buffer in stage.stash.stashed if buffer not in stage.stash.parked]
+    tensors = _arena(stage, uses, stashed, lambda buffer: buffer.size)
+    addresses, sizes = _parameter_addresses(stage)
+    sizes = {"tensors": tensors.size, **sizes, "fetched": 0, "spilled": 0}
+    bands: dict[Buffer, BandSlot] = {}
+    for phase in stage.phases():
+        for memory, bursts in (("fetched", phase.fetches), ("spilled", phase.spills)):
+            slots, end = _band_slots(bursts, bf16, stage.network.lanes)
+            bands |= slots
+            sizes[memory] = max(sizes[memory], end)
+    return ChipMap(tensors, addresses["state"], addresses["weights"], bands, sizes)
+
+
+def _parameter_addresses(stage: StageCode) -> tuple[dict[str, dict[Buffer, int]], dict[str, int]]:
+    """In the state memory and in that of packed weights; and the size of each.
+
+    Lasting copies come first. The windows of every primitive share the room after them.
+    """
+    state, paging = stage.state, stage.pager
+    addresses: dict[str, dict[Buffer, int]] = {"state": dict(state.on_chip), "weights": {}}
+
+    def place(buffers: Iterable[Buffer], starts: Mapping[str, int]) -> dict[str, int]:
+        ends = dict(starts)
         for buffer in buffers:
-            spans[buffer] = range(spans[buffer].start if buffer in spans else step, step + 1)
+            memory = "weights" if paging.is_packed(buffer) else "state"
+            ends[memory] = addresses[memory].setdefault(buffer, ends[memory]) + buffer.size
+        return ends
+
+    packed = [b for b in state.members if b in state.on_chip and paging.is_packed(b)]
+    lasting = place([*packed, *paging.resident.values()], {"state": state.chip_size, "weights": 0})
+    windows = (_buffers([task], Home.WINDOW) for phase in stage.phases() for task in phase.tasks)
+    # A primitive that needs several windows has them side by side, so it is placed first.
+    ends = [place(x, lasting) for x in sorted(filter(None, windows), key=len, reverse=True)]
+    return addresses, {memory: max(x[memory] for x in (lasting, *ends)) for memory in lasting}
+
+
+def _band_slots(
+    bursts: Iterable[Burst], bf16: Container[Buffer], lanes: int
+) -> tuple[dict[Buffer, BandSlot], int]:
+    """One phase's bands end to end, and the floats that they take."""
+    slots, end = {}, 0
+    for band, on_chip in bursts:
+        if on_chip not in slots:  # a band that is both spilled and sent has two bursts
+            slots[on_chip] = BandSlot(end, is_bf16 := band.buffer in bf16)
+            end += round_up(on_chip.size // 2 if is_bf16 else on_chip.size, lanes)
+    return slots, end
+
+
+def _buffers(tasks: Iterable[Task], *homes: Home) -> list[Buffer]:
+    return [b for b in buffers_of(task.primitive for task in tasks) if b.home in homes]
+
+
+def _chip_uses(blocks: Iterable[Block]) -> Iterator[list[Buffer]]:
+    """For each task. An activation that a scan or a band loop uses is live for the whole loop."""
+    for block in blocks:
+        in_scan = _buffers(block.tasks, Home.ACTIVATION) if block.steps > 1 else []
+        for phase in block.phases:
+            in_bands = _buffers(phase.tasks, Home.ACTIVATION) if phase.counts != (1, 1) else []
+            for task in phase.tasks:
+                yield in_scan + in_bands + _buffers([task], Home.ACTIVATION, Home.PASSING)
+
+
+def _dram_uses(blocks: Iterable[Block], inbox: Container[Buffer]) -> Iterator[list[Buffer]]:
+    """For each phase, or for a whole scan."""
+    for block in blocks:
+        for phases in [block.phases] if block.steps > 1 else ([x] for x in block.phases):
+            buffers = (x.band.buffer for phase in phases for x in (*phase.fetches, *phase.spills))
+            homes = (Home.ACTIVATION, Home.PARKED)
+            yield [buffer for buffer in buffers if buffer.home in homes and buffer not in inbox]
+
+
+def _arena(
+    stage: StageCode, uses: Mapping[str, _Uses], stashed: Iterable[Buffer], size_of: _SizeOf
+) -> Arena:
+    lives = {name: _lifetimes(own) for name, own in uses.items()}
+    present = {buffer for life in lives.values() for buffer in life}
+
+    def in_a_row(buffers: Iterable[Buffer]) -> dict[Buffer, int]:
+        here = [buffer for buffer in buffers if buffer in present]
+        return dict(zip(here, accumulate(map(size_of, here), initial=0), strict=False))
+
+    def extent(addresses: Mapping[Buffer, int]) -> int:
+        return max((at + size_of(buffer) for buffer, at in addresses.items()), default=0)
+
+    stash, recomputed = in_a_row(stashed), in_a_row(stage.stash.recomputed)
+    # Prediction has no stash, so it may use the whole memory.
+    prediction, scratch = _first_fit(lives.pop("predict"), 0, size_of), {}
+    for name, life in lives.items():
+        own = {b: span for b, span in life.items() if b not in stash and b not in recomputed}
+        scratch[name] = recomputed | _first_fit(own, extent(recomputed), size_of)
+    scratch_size, stash_size = max(map(extent, scratch.values())), extent(stash)
+    in_flight = stage.passes.in_flight
+    size = max(scratch_size + in_flight * stash_size, extent(prediction))
+    return Arena(
+        {**scratch, "predict": prediction}, stash, scratch_size, stash_size, in_flight, size
+    )
+
+
+def _lifetimes(uses: _Uses) -> dict[Buffer, range]:
+    spans: dict[Buffer, range] = {}
+    for moment, buffers in enumerate(uses):
+        for buffer in buffers:
+            spans[buffer] = range(spans[buffer].start if buffer in spans else moment, moment + 1)
     return spans
+
+
+def _first_fit(spans: Mapping[Buffer, range], least: int, size_of: _SizeOf) -> dict[Buffer, int]:
+    """Largest first, each at the lowest address from `least` that is free for its whole life."""
+    taken: dict[int, list[tuple[int, int]]] = {}  # for each moment, the ranges in use
+    addresses = {}
+    for buffer in sorted(spans, key=lambda buffer: -size_of(buffer)):
+        address, size = least, size_of(buffer)
+        for start, end in sorted({used for i in spans[buffer] for used in taken.get(i, ())}):
+            if address + size <= start:
+                break
+            address = max(address, end)
+        addresses[buffer] = address
+        for moment in spans[buffer]:
+            taken.setdefault(moment, []).append((address, address + size))
+    return addresses

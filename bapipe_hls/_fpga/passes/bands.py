@@ -7,22 +7,23 @@ suits the array, so that the engine can take a band through several of them befo
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.network import ByLayer, Network
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Home, divisors, round_up
 
 Counts = tuple[int, ...]  # of bands along each loop that may be cut
-OPERANDS = 4  # a turn should have room for this many of its largest
+OPERANDS = 4  # a phase should have room for this many bands of a primitive's largest operand
 _FEWEST_ROWS = 48  # with fewer, the array spends too long on loading tiles
 _MOST_ROOM = 3  # times the plan's, for layers whose weights leave the chip nearly empty
-_TYPICAL_WORDS = 2  # the array's size
-_TURN = 200  # the cycles that starting one takes
+_TYPICAL_WORDS = 2  # a typical array multiplies this many squares of words a cycle
+_BAND_START_CYCLES = 200
 
 
 class BandError(InputError):
@@ -34,13 +35,14 @@ class _Choice:
 
     def __init__(self, primitive: Primitive, tier: Tier, lanes: int) -> None:
         self.primitive, self._lanes, self._extents = primitive, lanes, primitive.turn_extents
-        self._far = [x for x in (primitive.out, *primitive.inputs) if tier.holds(x.buffer)]
+        self._in_dram = [x for x in (primitive.out, *primitive.inputs) if tier.holds(x.buffer)]
         self._tier = tier
-        self.loops = self._outermost() if self._far else []
+        self.loops = self._outermost() if self._in_dram else []
         self.key = tuple(self._extents[loop] for loop in self.loops)
 
     def _outermost(self) -> list[int]:
-        """In the largest operand that is not read through overlapping windows."""
+        """The loops to cut: the outermost one or two of the largest operand, preferably of one
+        that is not read through overlapping windows."""
         primitive, extents = self.primitive, self._extents
 
         def size(x: Access) -> tuple[bool, bool, int]:
@@ -72,17 +74,18 @@ class _Choice:
 
     @cached_property
     def _strides(self) -> list[dict[int, int]]:
-        return [dict(x.address.terms) for x in (self.primitive.out, *self._far)]
+        return [dict(x.address.terms) for x in (self.primitive.out, *self._in_dram)]
 
     def _floats(self, counts: Counts) -> tuple[int, int]:
-        """What a turn fetches, and what it spills."""
+        """What is fetched for one band, and what is spilled."""
         extents, out = self._within(counts), self.primitive.out
-        sizes = {x: len(x.span(extents)) >> (x.buffer in self._tier.bf16) for x in self._far}
+        sizes = {x: len(x.span(extents)) >> (x.buffer in self._tier.bf16) for x in self._in_dram}
         return sum(size for x, size in sizes.items() if x != out), sizes.get(out, 0)
 
     def allows(self, counts: Counts, room: int, operands: int = 1) -> bool:
+        """Whether that many of any operand's bands fit the room."""
         extents = self._within(counts)
-        fits = all(len(x.span(extents)) * operands <= room for x in self._far)
+        fits = all(len(x.span(extents)) * operands <= room for x in self._in_dram)
         return fits and self._is_sound(counts)
 
     def allows_alone(self, counts: Counts, room: int) -> bool:
@@ -90,10 +93,13 @@ class _Choice:
         return max(self._floats(counts)) <= room and self._is_sound(counts)
 
     def _is_sound(self, counts: Counts) -> bool:
+        """Whether every band starts on a word, and no two bands of the output overlap."""
         extents = self._within(counts)
         cut = [loop for loop, count in zip(self.loops, counts, strict=True) if count > 1]
         steps = [[abs(x.get(loop, 0)) * extents[loop] for loop in cut] for x in self._strides]
-        written = len(self.primitive.out.span(extents)) if self.primitive.out in self._far else 0
+        written = (
+            len(self.primitive.out.span(extents)) if self.primitive.out in self._in_dram else 0
+        )
         apart = all(step == 0 or step >= written for step in steps[0])
         return apart and all(step % self._lanes == 0 for own in steps for step in own)
 
@@ -113,10 +119,14 @@ class _Choice:
 
         def cycles(counts: Counts) -> float:
             rows, first = self.rows(counts), 2 * self._floats(counts)[0] / self._lanes
-            return work * round_up(rows, self._lanes) / rows + first + _TURN * math.prod(counts)
+            return (
+                work * round_up(rows, self._lanes) / rows
+                + first
+                + _BAND_START_CYCLES * math.prod(counts)
+            )
 
         def fits(counts: Counts) -> bool:
-            values = sum(len(x.span(self._within(counts))) for x in self._far)
+            values = sum(len(x.span(self._within(counts))) for x in self._in_dram)
             as_floats = room > least_room and self.allows_alone(counts, least_room)
             return as_floats or (values <= room and self._is_sound(counts))
 
@@ -135,8 +145,8 @@ class _Choice:
         return replace(primitive, bands=Bands(tuple(loops), room))
 
     @property
-    def is_far(self) -> bool:
-        return bool(self._far)
+    def needs_bands(self) -> bool:
+        return bool(self._in_dram)
 
 
 def _overlaps(index: Index, extents: Sequence[int]) -> bool:
@@ -152,22 +162,38 @@ def _partitions(extents: Sequence[int]) -> Iterator[Counts]:
             yield (*extents[:level], count, *(1,) * len(extents[level + 1 :]))
 
 
-def banded(layers: Iterable[Sequence[Primitive]], tier: Tier, lanes: int) -> list[list[Primitive]]:
+def cut_into_bands(network: Network) -> Network:
+    """A sum over several bands must stay on chip between them, so its result is pinned there."""
+    tier, lanes = network.tier, network.lanes
     if tier.band_values is None:
-        return list(map(list, layers))
+        return network
+    count, room = len(network.graph.layers), tier.band_values
+    # The backward pass reads the forward pass's tensors, so the two are cut alike.
+    both = _banded((*network.training.layers, *network.backward), tier, room, lanes)
+    prediction = _banded(network.prediction.layers, tier, room, lanes)
+    pinned = tier.pinned.union(p.out.buffer for x in (*both, *prediction) for p in x if p.resumes)
+    return replace(
+        network,
+        tier=replace(tier, pinned=pinned, bf16=tier.bf16 - pinned),
+        training=replace(network.training, layers=both[:count]),
+        backward=both[count:],
+        prediction=replace(network.prediction, layers=prediction),
+    )
+
+
+def _banded(layers: ByLayer, tier: Tier, room: int, lanes: int) -> ByLayer:
     choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
     alike = defaultdict(list)
-    for choice in (choice for layer in choices for choice in layer if choice.is_far):
+    for choice in (choice for layer in choices for choice in layer if choice.needs_bands):
         alike[choice.key].append(choice)
     cut: dict[_Choice, Primitive] = {}
     for members in alike.values():
-        cut |= _together(members, tier.band_values)
-    tier.pinned.update(p.out.buffer for p in cut.values() if p.resumes)
-    tier.bf16.difference_update(tier.pinned)
-    return [[cut.get(choice, choice.primitive) for choice in layer] for layer in choices]
+        cut |= _together(members, room)
+    return tuple(tuple(cut.get(choice, choice.primitive) for choice in x) for x in choices)
 
 
 def _together(members: Sequence[_Choice], least_room: int) -> dict[_Choice, Primitive]:
+    """Cuts primitives whose outermost loops have equal extents, into equal bands if it can."""
     products = [x for x in members if x.primitive.op is Op.PRODUCT]
     weights = (x.buffer.size for c in products for x in c.primitive.inputs if x.buffer.tiled)
     room = max(least_room, _MOST_ROOM * least_room - max(weights, default=_MOST_ROOM * least_room))
@@ -179,13 +205,16 @@ def _together(members: Sequence[_Choice], least_room: int) -> dict[_Choice, Prim
         own |= {x: common for x in sharing if x.allows(common, room)}
     for product in (x for x in products if x.rows(own[x]) < _FEWEST_ROWS // 2):
         # The phases of a strided gradient fill in one another's bands.
-        kin = [x for x in sharing if x.primitive.out.buffer is product.primitive.out.buffer]
-        roomy = (x for x in _partitions(product.key) if all(y.allows_alone(x, room) for y in kin))
-        own |= dict.fromkeys(kin, min(next(roomy, own[product]), own[product]))
+        siblings = [x for x in sharing if x.primitive.out.buffer is product.primitive.out.buffer]
+        roomy = (
+            x for x in _partitions(product.key) if all(y.allows_alone(x, room) for y in siblings)
+        )
+        own |= dict.fromkeys(siblings, min(next(roomy, own[product]), own[product]))
     return {member: member.cut(counts, room) for member, counts in own.items()}
 
 
 def _own_counts(choice: _Choice, room: int, least_room: int) -> Counts:
+    """The bands that would suit this primitive alone."""
     p, counts = choice.primitive, None
     if p.op is Op.PRODUCT and p.adds_to_out:
         counts = choice.quickest(room, least_room)

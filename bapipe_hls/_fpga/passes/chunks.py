@@ -4,37 +4,62 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.tasks import with_accesses
+from bapipe_hls._fpga.passes.routines import EACH_STEP, StageCode
+from bapipe_hls._fpga.tasks import Block, Task, block_of
 from bapipe_hls._ir.primitive import Access, Bands, Op, Primitive, whole
 from bapipe_hls._ir.views import Buffer, View
 
 # Both halves of a ping-pong memory this deep, at two of its words to one of ours, fill a block RAM.
 _LEAST_WORDS = 256
-_OPERANDS = 4  # Adam's
+_OPERANDS = 4  # the most pools that an update works on, which is Adam's number
 _BURST_VALUES = 1024  # about what DRAM could have moved in a burst's latency
 
 
-def moved(note: str, target: View, source: View | float) -> Primitive:
-    """min(a, infinity) copies every bit, even of NaN and of -0."""
+def chunk_pools(stage: StageCode) -> StageCode:
+    return stage.rewritten(_with_chunks, only=EACH_STEP)
+
+
+def _with_chunks(stage: StageCode, name: str) -> Iterator[Block]:
+    def kind(task: Task) -> tuple[bool, str, tuple[int, ...]]:
+        return any(map(stage.is_off_chip, task.buffers)), task.owner, task.primitive.extents
+
+    for block in stage.blocks[name]:
+        tasks: list[Task] = []
+        for (is_off_chip, owner, _), run in groupby(block.tasks, kind):
+            if is_off_chip:
+                chunks = chunked([task.primitive for task in run], stage.network)
+                tasks += (Task(owner, chunk) for chunk in chunks)
+            else:
+                tasks += run
+        yield block_of(tasks)
+
+
+def move(note: str, target: View, source: View | float) -> Primitive:
+    """A copy, as min(a, infinity), which keeps every bit, even of NaN and of -0."""
     operand = whole(source) if isinstance(source, View) else source
     return Primitive(Op.MINIMUM, target.shape, whole(target), (operand, math.inf), note)
 
 
-def run_of(buffer: Buffer, start: int = 0, size: int | None = None) -> View:
+def flat_range(buffer: Buffer, start: int = 0, size: int | None = None) -> View:
+    """Some neighbouring values of a buffer, or all of them, as a view with one axis."""
     return View(buffer, (buffer.size if size is None else size,), (1,), 0, start)
 
 
 def band_room(network: Network) -> int:
-    """The floats that flat work may fetch for one turn."""
+    """The floats that flat work may fetch for one band."""
     if band_values := network.tier.band_values:
         return max(band_values // 2, _OPERANDS * network.lanes)
     return _LEAST_WORDS * network.lanes
 
 
 def chunked(primitives: Sequence[Primitive], network: Network) -> Iterator[Primitive]:
-    """They have one loop, of one length. Each chunk goes through all of them."""
+    """Cuts primitives that have one loop, all of the same length, into bands.
+
+    The whole chunks of each come first, and then the remainder of each.
+    """
     (size,), lanes, band_values = primitives[0].extents, network.lanes, network.tier.band_values
     chunk = room = band_room(network)
     if band_values:  # long chunks hide latency, and short ones start and end a phase sooner
@@ -46,7 +71,7 @@ def chunked(primitives: Sequence[Primitive], network: Network) -> Iterator[Primi
         if count and length:
             shape = (count, length // width, width)
             for primitive in primitives:
-                cut = with_accesses(primitive, partial(_part, start, shape))
+                cut = primitive.with_accesses(partial(_part, start, shape))
                 yield replace(cut, extents=shape, bands=Bands((0,) * (count > 1), room))
 
 

@@ -1,9 +1,9 @@
 """Where each tensor lies in a stage's messages, which go by the host or by a stream link."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from bapipe_hls._fpga.passes.routines import Routine
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Buffer, Home
 
@@ -15,44 +15,34 @@ class Streams(NamedTuple):
     after: bool = False
 
 
+@dataclass(frozen=True, eq=False)
 class Message:
-    def __init__(self, place: str, buffers: Sequence[Buffer], tier: Tier) -> None:
-        """`place` is the engine's name for it. Sizes and offsets count floats."""
-        self.place, self.size = place, 0
-        self.stand_ins = {buffer: Buffer(buffer.size, Home.MESSAGE) for buffer in buffers}
-        self.offsets: dict[Buffer, int] = {}
-        self.bf16 = {self.stand_ins[buffer] for buffer in buffers if buffer in tier.bf16}
-        for buffer, stand_in in self.stand_ins.items():
-            self.offsets[buffer] = self.offsets[stand_in] = self.size
-            self.size += tier.floats(buffer)
+    """Tensors end to end. Sizes and offsets count floats."""
+
+    place: str  # the engine's name for where it lies or goes
+    size: int
+    stand_ins: Mapping[Buffer, Buffer]  # for each tensor, a buffer that is its part of the message
+    offsets: Mapping[Buffer, int]  # of the tensors, and of their stand-ins
+    bf16: frozenset[Buffer]  # the stand-ins that hold bf16
 
 
-class Mail(NamedTuple):
-    """One routine's messages."""
-
+class RoutineMessages(NamedTuple):
     from_host: Message
-    inbox: Message
+    inbox: Message  # what a receiver kernel has written to DRAM, from a stream link
     out: Message
-    awaits: str  # the engine's name for its token
+    awaits: str  # the engine's name for the receiver's token that the routine waits for
 
     @property
     def to_host(self) -> int:
+        """How many floats the host gets back."""
         return self.out.size if self.out.place == "kHost" else 0
 
 
-def mail_of(name: str, routine: Routine, streams: Streams, tier: Tier, flag: Buffer) -> Mail:
-    """`flag` is the word that a routine which sends the flag ends with."""
-    awaits, out = "kNothing", "kHost"
-    if name in ("forward", "predict"):
-        awaits = "kActivations" if streams.before else awaits
-        out = "kNextStage" if streams.after else out
-    elif name == "backward":
-        awaits = "kGradients" if streams.after else awaits
-        out = "kPreviousStage" if streams.before else out
-    linked = routine.relayed * (awaits != "kNothing")
-    return Mail(
-        Message("kHost", routine.receives[linked:], tier),
-        Message("kInbox", routine.receives[:linked], tier),
-        Message(out, [*routine.sends, *[flag] * routine.sends_flag], tier),
-        awaits,
-    )
+def message_of(place: str, buffers: Sequence[Buffer], tier: Tier) -> Message:
+    stand_ins = {buffer: Buffer(buffer.size, Home.MESSAGE) for buffer in buffers}
+    offsets, size = {}, 0
+    for buffer, stand_in in stand_ins.items():
+        offsets[buffer] = offsets[stand_in] = size
+        size += tier.floats(buffer)
+    bf16 = frozenset(stand_ins[buffer] for buffer in buffers if buffer in tier.bf16)
+    return Message(place, size, stand_ins, offsets, bf16)

@@ -7,6 +7,7 @@ REUSE_DISTANCE others. The first part therefore keeps partial sums apart, and th
 import math
 from dataclasses import replace
 
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.bands import OPERANDS
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, access, along
@@ -23,7 +24,11 @@ _FEWEST_TERMS = 16  # in each of a sample's own partial sums, so that they take 
 _Split = tuple[int, int]  # a loop, and how many partial sums to keep along it
 
 
-def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
+def split_reductions(network: Network) -> Network:
+    return network.rewritten(lambda primitive: _split(primitive, network.lanes, network.tier))
+
+
+def _split(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
     if primitive.shares:
         return _by_sample(primitive, primitive.shares, lanes, tier)
     reduced = primitive.reduced
@@ -31,7 +36,7 @@ def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
         return [primitive]
     kept = [loop for loop in sorted(primitive.out.loops) if primitive.extents[loop] > 1]
     lane = primitive.out.lane_loop
-    apart: list[int] = []
+    apart: list[int] = []  # the reduced loops along which the first part keeps its sums apart
     if not primitive.runs_in_lanes(lane) or lane not in kept:
         across = [x.lane_loop for x in primitive.inputs if x.lane_loop in reduced]
         if across and primitive.runs_in_lanes(across[0]) and len(reduced) == 1:
@@ -52,18 +57,18 @@ def spread(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
     loop, ways = _best_split(primitive, others, rows, choices)
     if ways > 1:
         apart.append(len(primitive.extents))
-        primitive = _dealt(primitive, loop, ways)
+        primitive = _interleaved(primitive, loop, ways)
     return _in_two(primitive, kept + apart, lane, lanes) if apart else [primitive]
 
 
-def _dealt(primitive: Primitive, loop: int, ways: int) -> Primitive:
+def _interleaved(primitive: Primitive, loop: int, ways: int) -> Primitive:
     """With a new last loop, which takes that many steps of `loop` at a time."""
     extents = (*resized(primitive.extents, loop, primitive.extents[loop] // ways), ways)
     return primitive.substituted({loop: Index(((loop, ways), (len(extents) - 1, 1)))}, extents)
 
 
 def _samples_in_a_band(primitive: Primitive, tier: Tier) -> int:
-    """About how many whole ones a turn works on."""
+    """About how many whole samples a band holds."""
     samples = primitive.extents[0]
     far = [x.buffer.size for x in primitive.inputs if tier.holds(x.buffer)]
     if not far or tier.band_values is None:
@@ -83,9 +88,9 @@ def _by_sample(primitive: Primitive, shares: Access, lanes: int, tier: Tier) -> 
         loop, ways = _best_split(primitive, within, rows, choices)
         if ways > 1:
             apart.append(len(primitive.extents))
-            primitive = _dealt(primitive, loop, ways)
+            primitive = _interleaved(primitive, loop, ways)
     parts, finish = _in_two(replace(primitive, shares=None), apart, lane, lanes)
-    return [parts, *spread(replace(finish, operands=(parts.out, shares)), lanes, tier)]
+    return [parts, *_split(replace(finish, operands=(parts.out, shares)), lanes, tier)]
 
 
 def _by_words(primitive: Primitive, loop: int, lanes: int) -> Primitive:

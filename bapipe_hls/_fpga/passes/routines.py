@@ -1,116 +1,113 @@
-"""What one stage can be asked to do, as primitives between an incoming and an outgoing message."""
+"""One stage on its way through the compiler: its routines, its state and its messages.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+A routine is one thing that the host can ask of a stage, such as "forward" or "update".
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
-from bapipe_hls._fpga.network import ByLayer, Network, buffers_of
-from bapipe_hls._fpga.passes.state import State
-from bapipe_hls._ir.primitive import Primitive, copy
+from bapipe_hls._fpga.network import Network
+from bapipe_hls._fpga.passes.messages import RoutineMessages, Streams
+from bapipe_hls._fpga.passes.state import Paging, State
+from bapipe_hls._fpga.tasks import Block, Phase
+from bapipe_hls._ir.primitive import Primitive, buffers_of
 from bapipe_hls._ir.views import Buffer, Home
-from bapipe_hls._recipe.registry import OPTIMIZERS
 
+# The routines of a training step, each in the order in which they run.
 EACH_STEP = ("clear", "report", "update")
-PASSES = ("forward", "recompute", "backward", "weights")  # for each micro-batch
+PASSES = ("forward", "recompute", "backward", "weights")
+LAYER_ROUTINES = (*PASSES, "predict")  # the others work on the stage's state
 
-Section = tuple[str, Sequence[Primitive]]  # a layer's name, or what the primitives are for
+
+class Section(NamedTuple):
+    owner: str  # a layer's name, or what the primitives are for
+    primitives: Sequence[Primitive]
 
 
 class Passes(NamedTuple):
     """How a stage runs its micro-batches."""
 
-    in_flight: int
-    recomputes: bool = False
-    splits_backward: bool = False
+    in_flight: int  # how many may have had their forward pass and not yet their backward pass
+    recomputes: bool = False  # it stashes only its inputs, and runs the forward pass again
+    splits_backward: bool = False  # the weights' gradients have a routine of their own
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Routine:
-    receives: Sequence[Buffer] = ()
-    sections: Sequence[Section] = ()
-    refreshes: Sequence[Buffer] = ()  # parameters whose working copies are out of date
-    sends: Sequence[Buffer] = ()
+    """What a routine computes, between a message in and a message out. No pass changes it."""
+
+    receives: tuple[Buffer, ...] = ()
+    relayed: int = 0  # how many of `receives`, from the first, come from another stage
+    sections: tuple[Section, ...] = ()
+    refreshes: tuple[Buffer, ...] = ()  # parameters whose working copies it puts out of date
+    sends: tuple[Buffer, ...] = ()
+    # The engine raises a flag when it computes a value that is not finite.
     clears_flag: bool = False
     sends_flag: bool = False
-    relayed: int = 0  # how many of `receives` come from another stage
 
     @property
     def primitives(self) -> list[Primitive]:
         return [primitive for _, section in self.sections for primitive in section]
 
-
-def stage_routines(
-    network: Network, layers: range, how: Passes
-) -> tuple[Mapping[str, Routine], State]:
-    first, end = layers.start, layers.stop
-    is_last = end == len(network.graph.layers)
-    training, prediction = network.training, network.prediction
-
-    def sections(by_layer: ByLayer) -> list[Section]:
-        return [(network.graph.layers[i].name, by_layer[i]) for i in layers]
-
-    from_host = [network.targets.buffer, network.target_weights.buffer] if is_last else []
-    passes = {
-        "forward": Routine(
-            training.cuts[first] + from_host,
-            sections(training.layers),
-            sends=training.cuts[end],
-            relayed=len(training.cuts[first]) * (first > 0),
-        ),
-        "backward": Routine(
-            network.gradient_cuts[end],
-            sections(network.split_backward[0] if how.splits_backward else network.backward)[::-1],
-            sends=network.gradient_cuts[first],
-            relayed=len(network.gradient_cuts[end]),
-        ),
-        "predict": Routine(
-            prediction.cuts[first],
-            sections(prediction.layers),
-            sends=prediction.cuts[end],
-            relayed=len(prediction.cuts[first]) * (first > 0),
-        ),
-    }
-    if how.recomputes:  # the loss and the running statistics have been added to already
-        again = [
-            (name, [p for p in part if p.out.buffer.home is Home.ACTIVATION])
-            for name, part in sections(training.layers)
-        ]
-        passes["recompute"] = Routine(sections=again)
-    if how.splits_backward:
-        passes["weights"] = Routine(sections=sections(network.split_backward[1])[::-1])
-    state = State(network, buffers_of(p for routine in passes.values() for p in routine.primitives))
-    return {**dict(_services(network, state)), **passes}, state
+    @cached_property
+    def buffers(self) -> Mapping[Buffer, None]:
+        """All that it receives, reads, writes or sends, as a set in order of first use."""
+        return dict.fromkeys([*self.receives, *buffers_of(self.primitives), *self.sends])
 
 
-def _services(network: Network, state: State) -> Iterator[tuple[str, Routine]]:
-    clear = [
-        copy("zero the loss", state.loss, None),
-        *(copy("zero the gradients", pool, None) for pool in state.gradients),
-        copy("start from the running statistics", state.pending, state.statistics),
-    ]
-    update = [
-        step
-        for weights, gradients, *moments in zip(
-            state.trained, state.gradients, *state.moments, strict=True
+class Stash(NamedTuple):
+    """The activations that outlast the routine that makes them."""
+
+    stashed: tuple[Buffer, ...]  # each micro-batch in flight has its own
+    recomputed: tuple[Buffer, ...]  # these last only from a recomputation to its backward pass
+    parked: Mapping[Buffer, Buffer]  # for the stashed ones that wait in DRAM, their places there
+
+
+@dataclass(frozen=True, eq=False)
+class StageCode:
+    """`select_stage` makes it, and each later pass rewrites only its `blocks`."""
+
+    network: Network
+    layers: range
+    passes: Passes
+    streams: Streams
+    routines: Mapping[str, Routine]
+    state: State
+    pager: Paging
+    stash: Stash
+    mail: Mapping[str, RoutineMessages]  # by routine
+    flag: Buffer  # the word into which a routine reads the flag, to send it
+    blocks: Mapping[str, tuple[Block, ...]]  # by routine: what the engine does
+
+    def rewritten(
+        self, rewrite: Callable[["StageCode", str], Iterable[Block]], only: Iterable[str]
+    ) -> "StageCode":
+        """With the blocks that `rewrite` gives for each of those routines that the stage has."""
+        changed = {name: tuple(rewrite(self, name)) for name in only if name in self.blocks}
+        return replace(self, blocks={**self.blocks, **changed})
+
+    def phases(self, routine: str | None = None) -> list[Phase]:
+        """Of one routine, or of all."""
+        names = [routine] if routine else self.blocks
+        return [phase for name in names for block in self.blocks[name] for phase in block.phases]
+
+    def is_off_chip(self, buffer: Buffer) -> bool:
+        """Whether the buffer lies in DRAM or in a message, where only bursts can reach it."""
+        return (
+            buffer.home in (Home.MESSAGE, Home.PARKED)
+            or buffer in self.state.in_dram
+            or self.network.tier.holds(buffer)
         )
-        for step in OPTIMIZERS[network.recipe.optimizer].update(
-            weights, gradients, moments, state.scalars
-        )
-    ]
-    update.append(copy("commit the running statistics", state.statistics, state.pending))
 
-    def not_empty(name: str, primitives: list[Primitive]) -> list[Section]:
-        return [(name, [primitive for primitive in primitives if primitive.out.buffer.size])]
+    def used_before(self, routine: str) -> set[Buffer]:
+        """What the earlier routines of the same micro-batch use."""
+        return self._used_by(PASSES[: PASSES.index(routine)] if routine in PASSES else ())
 
-    gradients = [pool for pool in state.gradients if pool.size]
-    trained = [buffer for buffer in state.members if buffer.home is Home.TRAINED]
-    yield "load", Routine(state.image, refreshes=state.members)
-    yield "store", Routine(sends=state.image)
-    yield "load_gradients", Routine(gradients)
-    yield "store_gradients", Routine(sends=gradients)
-    yield "clear", Routine(sections=not_empty("new step", clear), clears_flag=True)
-    yield "report", Routine(sends=[state.loss], sends_flag=True)
-    yield (
-        "update",
-        Routine([state.scalars], not_empty("optimizer", update), trained, sends_flag=True),
-    )
+    def used_after(self, routine: str) -> set[Buffer]:
+        """What the later routines of the same micro-batch use."""
+        return self._used_by(PASSES[PASSES.index(routine) + 1 :] if routine in PASSES else ())
+
+    def _used_by(self, names: Iterable[str]) -> set[Buffer]:
+        return {b for name in names if name in self.routines for b in self.routines[name].buffers}

@@ -1,73 +1,141 @@
-"""A stage's parameters, gradients and optimizer state: on chip, in DRAM, and to the host."""
+"""A stage's parameters, gradients and optimizer state: on chip, in DRAM, and as the host sees them.
 
-from collections.abc import Sequence
+Buffers of one kind lie end to end in a pool, so that one instruction can cover them all.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._ir.views import Buffer, Home, end_to_end, round_up
 from bapipe_hls._recipe.registry import OPTIMIZERS
 
-Pools = list[Buffer]  # the one on chip and the one in DRAM
+
+class Pools(NamedTuple):
+    on_chip: Buffer
+    in_dram: Buffer
 
 
+@dataclass(frozen=True, eq=False)
 class State:
-    """Like things lie together in pools, so one instruction covers them all.
+    """Addresses and sizes count values. They are given for each pool and for each of its members.
 
-    Trained parameters come first in the image, and their gradients and moments in the same order.
+    The image is all of the state as the host loads and stores it. Trained parameters come first in
+    it, and their gradients and moments follow in the same order.
     """
 
-    def __init__(self, network: Network, used: Sequence[Buffer]) -> None:
-        store, tier = network.store, network.tier
-        self.offsets: dict[Buffer, int] = {}  # in the image
-        self.on_chip: dict[Buffer, int] = {}
-        self.in_dram: dict[Buffer, int] = {}
-        self.chip_size = self.dram_size = 0
-        self._pools: list[Buffer] = []
-
-        def parted(home: Home) -> list[list[Buffer]]:
-            found = [buffer for buffer in used if buffer.home is home]
-            return [
-                [b for b in found if far == (tier.holds_state and tier.is_large(b.size))]
-                for far in (False, True)
-            ]
-
-        def partners(buffers: list[Buffer]) -> list[Buffer]:
-            return [partner for buffer in buffers if (partner := store.copies[buffer].partner)]
-
-        trained, fixed = parted(Home.TRAINED), parted(Home.FIXED)
-        statistics = [buffer for buffer in used if buffer.home is Home.STATISTIC]
-        self.members = [*trained[0], *trained[1], *statistics, *fixed[0], *fixed[1]]
-        self.trained = self._both(Home.TRAINED, trained)
-        self.gradients = self._both(Home.GRADIENT, list(map(partners, trained)))
-        self.moments = [
-            self._both(Home.MOMENT, [[Buffer(pool.size, Home.MOMENT)] for pool in self.trained])
-            for _ in OPTIMIZERS[network.recipe.optimizer].moments
-        ]
-        self.statistics = self._pool(Home.STATISTIC, statistics)
-        self.pending = self._pool(Home.PENDING, partners(statistics))
-        self._both(Home.FIXED, fixed)
-        self.loss = self._pool(Home.SCALARS, [store.loss.buffer])
-        scalars = Buffer(
-            round_up(OPTIMIZERS[network.recipe.optimizer].scalar_count, network.lanes), Home.SCALARS
-        )
-        self.scalars = self._pool(Home.SCALARS, [scalars])
-        self.image = [pool for pool in self._pools if pool.size]
-        if not self.dram_size:  # one buffer is one transfer
-            self.image = [Buffer(self.chip_size, Home.FIXED)]
-            self.offsets[self.image[0]] = self.on_chip[self.image[0]] = 0
+    members: tuple[Buffer, ...]  # the parameters, running statistics and constants
+    trained: Pools
+    gradients: Pools
+    moments: tuple[Pools, ...]
+    statistics: Buffer
+    pending: Buffer
+    loss: Buffer
+    scalars: Buffer  # the optimizer's settings
+    image: tuple[Buffer, ...]  # each is one transfer
+    offsets: Mapping[Buffer, int]  # in the image
+    on_chip: Mapping[Buffer, int]
+    in_dram: Mapping[Buffer, int]
+    chip_size: int
+    dram_size: int
 
     @property
     def size(self) -> int:
         return self.chip_size + self.dram_size
 
-    def _both(self, home: Home, members: Sequence[Sequence[Buffer]]) -> Pools:
-        return [self._pool(home, members[0]), self._pool(home, members[1], far=True)]
 
-    def _pool(self, home: Home, members: Sequence[Buffer], far: bool = False) -> Buffer:
+@dataclass(frozen=True, eq=False)
+class Paging:
+    """How the parameters in DRAM reach the chip."""
+
+    paged: tuple[Buffer, ...]  # each is brought in for every primitive that reads it
+    resident: Mapping[Buffer, Buffer]  # each has a working copy, refreshed after every update
+    packs_weights: bool  # the number format shares exponents
+
+    def is_packed(self, buffer: Buffer) -> bool:
+        """Whether the array reads it from the memory of packed weights."""
+        return self.packs_weights and buffer.tiled is not None
+
+
+class _Allocator:
+    def __init__(self) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.on_chip: dict[Buffer, int] = {}
+        self.in_dram: dict[Buffer, int] = {}
+        self.chip_size = self.dram_size = 0
+        self.pools: list[Buffer] = []
+
+    def pool(self, home: Home, members: Sequence[Buffer], in_dram: bool = False) -> Buffer:
         pool = Buffer(sum(member.size for member in members), home)
-        addresses, start = (self.in_dram, self.dram_size) if far else (self.on_chip, self.chip_size)
+        addresses = self.in_dram if in_dram else self.on_chip
+        start = self.dram_size if in_dram else self.chip_size
         for buffer, place in {pool: 0, **end_to_end(members)}.items():
-            addresses[buffer], self.offsets[buffer] = start + place, self.size + place
-        self.dram_size += pool.size * far
-        self.chip_size += pool.size * (not far)
-        self._pools.append(pool)
+            addresses[buffer] = start + place
+            self.offsets[buffer] = self.chip_size + self.dram_size + place
+        if in_dram:
+            self.dram_size += pool.size
+        else:
+            self.chip_size += pool.size
+        self.pools.append(pool)
         return pool
+
+    def both(self, home: Home, on_chip: Sequence[Buffer], in_dram: Sequence[Buffer]) -> Pools:
+        return Pools(self.pool(home, on_chip), self.pool(home, in_dram, in_dram=True))
+
+
+def place_state(network: Network, used: Sequence[Buffer]) -> State:
+    """For a stage whose primitives use those buffers."""
+    store, tier, optimizer = network.store, network.tier, OPTIMIZERS[network.recipe.optimizer]
+
+    def members(home: Home, in_dram: bool) -> list[Buffer]:
+        found = (buffer for buffer in used if buffer.home is home)
+        return [b for b in found if in_dram == (tier.holds_state and tier.is_large(b.size))]
+
+    def partners(buffers: list[Buffer]) -> list[Buffer]:
+        return [partner for buffer in buffers if (partner := store.copies[buffer].partner)]
+
+    small, large = members(Home.TRAINED, False), members(Home.TRAINED, True)
+    small_fixed, large_fixed = members(Home.FIXED, False), members(Home.FIXED, True)
+    running = [buffer for buffer in used if buffer.home is Home.STATISTIC]
+    settings = Buffer(round_up(optimizer.scalar_count, network.lanes), Home.SCALARS)
+
+    memory = _Allocator()
+    trained = memory.both(Home.TRAINED, small, large)
+    gradients = memory.both(Home.GRADIENT, partners(small), partners(large))
+    moments = tuple(
+        memory.both(Home.MOMENT, *([Buffer(pool.size, Home.MOMENT)] for pool in trained))
+        for _ in optimizer.moments
+    )
+    statistics = memory.pool(Home.STATISTIC, running)
+    pending = memory.pool(Home.PENDING, partners(running))
+    memory.both(Home.FIXED, small_fixed, large_fixed)
+    loss = memory.pool(Home.SCALARS, [store.loss.buffer])
+    scalars = memory.pool(Home.SCALARS, [settings])
+    image = tuple(pool for pool in memory.pools if pool.size)
+    if not memory.dram_size:  # then one transfer can move it all
+        image = (whole := Buffer(memory.chip_size, Home.FIXED),)
+        memory.offsets[whole] = memory.on_chip[whole] = 0
+    return State(
+        (*small, *large, *running, *small_fixed, *large_fixed),
+        trained,
+        gradients,
+        moments,
+        statistics,
+        pending,
+        loss,
+        scalars,
+        image,
+        memory.offsets,
+        memory.on_chip,
+        memory.in_dram,
+        memory.chip_size,
+        memory.dram_size,
+    )
+
+
+def choose_paging(network: Network, state: State, paged: int) -> Paging:
+    """The `paged` smallest parameters in DRAM get no working copy."""
+    in_dram = sorted((b for b in state.members if b in state.in_dram), key=lambda b: b.size)
+    resident = {b: Buffer(b.size, Home.WORKING, b.tiled) for b in in_dram[paged:]}
+    return Paging(tuple(in_dram[:paged]), resident, network.recipe.number_format.shares_exponents)

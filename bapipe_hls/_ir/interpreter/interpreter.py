@@ -10,7 +10,7 @@ import numpy as np
 from bapipe_hls._graph.weights import HUGE
 from bapipe_hls._ir.interpreter import numbers, products
 from bapipe_hls._ir.number_format import NumberFormat
-from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, scan_groups
 from bapipe_hls._ir.products import roles_of
 from bapipe_hls._ir.views import Buffer
 from bapipe_host.packing import Array
@@ -55,7 +55,7 @@ class Interpreter:
 
     def run(self, primitives: Iterable[Primitive]) -> None:
         with np.errstate(all="ignore"):
-            for steps, body in turns(primitives):
+            for steps, body in scan_groups(primitives):
                 for step, primitive in itertools.product(range(steps), body):
                     self._run_bands(
                         primitive, {primitive.scan.loop: step} if primitive.scan else {}
@@ -65,7 +65,7 @@ class Interpreter:
         loops = primitive.bands.loops
         for place in itertools.product(*(range(primitive.extents[loop]) for loop in loops)):
             places = dict(zip(loops, place, strict=True))
-            band = primitive.at_turn({**step, **places})
+            band = primitive.at_iteration({**step, **places})
             if primitive.op is Op.PRODUCT:
                 self._product(band)
             elif primitive.op is Op.LOOKUP:
@@ -75,7 +75,7 @@ class Interpreter:
 
     def _store(self, buffer: Buffer, where: Array, values: Array) -> None:
         if buffer in self.bf16:
-            values = self._imposed(numbers.shortened(values), buffer, where, _BF16_STEP)
+            values = self._imposed(numbers.rounded_to_bf16(values), buffer, where, _BF16_STEP)
         self.buffer(buffer)[where] = values
 
     def _imposed(self, own: Array, buffer: Buffer, where: Array, share: float = 0.0) -> Array:

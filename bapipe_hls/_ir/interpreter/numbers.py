@@ -1,4 +1,4 @@
-"""The engine's block floating point, squashing functions and dropout masks, in NumPy."""
+"""The engine's block floating point, bf16, logistic, tanh and dropout masks, in NumPy."""
 
 import numpy as np
 
@@ -51,8 +51,8 @@ def uniform(key: int, samples: Array, elements: Array) -> Array:
     return np.asarray((bits >> 9) / 2**23)
 
 
-def shortened(values: Array) -> Array:
-    """The nearest bf16, halves away from zero."""
+def rounded_to_bf16(values: Array) -> Array:
+    """The nearest bf16 values. A tie goes away from zero."""
     return (bf16_bits(values).astype(np.uint32) << 16).view(np.float32)
 
 
@@ -62,4 +62,5 @@ def as_halves(values: Array) -> Array:
 
 
 def from_halves(floats: Array) -> Array:
+    """The two bf16 values in each float, as float32."""
     return (floats.view("<u2").astype(np.uint32) << 16).view(np.float32)

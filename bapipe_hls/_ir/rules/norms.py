@@ -102,7 +102,7 @@ def _squared_deviations(
 ) -> View:
     """A sum of plain squares needs no second trip to DRAM. Taking the mean's share from it cancels
     digits, but only about as many as x has lost if it is bf16."""
-    tier = build.store.tier
+    tier = build.tier
     if layer.name not in tier.bf16_layers or not tier.holds(x.buffer):
         centred = build.detached(build.fma("centre", x, 1.0, negated_mean))
         return build.squares("variance", axes, centred)

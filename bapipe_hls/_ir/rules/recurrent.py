@@ -117,7 +117,7 @@ class _Direction:
         """All gates' together; or if they are too large to be sure of a place on chip, apart."""
         build, source = self._build, self._own(position)
         by_gate = turned(build.reshaped(source, (1, _GATES, self._features, source.shape[-1])))
-        tier, parts = build.store.tier, [by_gate]
+        tier, parts = build.tier, [by_gate]
         if tier.holds_state and tier.is_large(math.prod(by_gate.shape) // _LARGE_AT_ONCE):
             parts = [build.sliced(by_gate, -3, range(at, at + 1)) for at in range(_GATES)]
         return [build.laid(part, -1, tiled=True) for part in parts]

@@ -105,11 +105,11 @@ def _packed(build: Builder, layer: Layer, x: View, axis: WindowAxis) -> View:
         strides=(*out.strides, channels),
         lane=None,
     )
-    if build.store.tier.holds(x.buffer) and (name := build.sole_input(x)):
+    if build.tier.holds(x.buffer) and (name := build.sole_input(x)):
         # As windows it is no larger than in whole words, and the move takes a cycle a value.
         build.inputs[name], build.windows[name] = by_tap, axis
-        if layer.name in build.store.tier.bf16_layers:
-            build.store.tier.bf16.add(out.buffer)
+        if layer.name in build.tier.bf16_layers:
+            build.tier = replace(build.tier, bf16=build.tier.bf16 | {out.buffer})
         return out
     source = access(x, *range(last), _position(axis, last, last + 1))
     move = Primitive(Op.MULTIPLY_ADD, by_tap.shape, whole(by_tap), (source, 1.0), "pack taps")

@@ -1,0 +1,95 @@
+"""Adds the copies at either end of a routine: its messages, and the activations that it parks."""
+
+from collections import deque
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from bapipe_hls._fpga.passes.chunks import chunked, flat_range, move
+from bapipe_hls._fpga.passes.fusion import fused_blocks
+from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.tasks import Block, Task, block_of, covers, written_band
+from bapipe_hls._ir.views import Buffer
+
+
+def add_transfers(stage: StageCode) -> StageCode:
+    return stage.rewritten(_with_transfers, only=stage.routines)
+
+
+def _with_transfers(stage: StageCode, name: str) -> Iterator[Block]:
+    routine, messages = stage.routines[name], stage.mail[name]
+    # A large tensor that came by a link is read where it lies, in the inbox.
+    arriving = {b: x for b, x in messages.inbox.stand_ins.items() if not stage.is_off_chip(b)}
+    blocks = _copies(stage, "message", "receive", {**arriving, **messages.from_host.stand_ins})
+
+    earlier, later = stage.used_before(name), stage.used_after(name)
+    made = {*routine.receives, *(p.out.buffer for p in routine.primitives)}
+    parked = {b: place for b, place in stage.stash.parked.items() if b in routine.buffers}
+    returning = {b: place for b, place in parked.items() if b in earlier}
+    leaving = {place: b for b, place in parked.items() if b in made and b in later}
+    blocks += _copies(stage, "stash", "take back", returning)
+    blocks += stage.blocks[name]
+    blocks += _copies(stage, "stash", "park", leaving)
+
+    if routine.clears_flag:
+        first = blocks[0].tasks[0]
+        blocks[0] = _changed(blocks[0], [first], flag_use="kLowersFlag")
+    if routine.sends_flag:
+        read = move("read", flat_range(stage.flag), 0.0)
+        blocks.append(block_of([Task("flag", read, flag_use="kReadsFlag")]))
+    return _with_sends(stage, blocks, messages.out.stand_ins)
+
+
+def _copies(
+    stage: StageCode, owner: str, note: str, sources: Mapping[Buffer, Buffer]
+) -> list[Block]:
+    """Fills each buffer in `sources` from the one that it maps to."""
+    moves = (move(note, flat_range(to), flat_range(source)) for to, source in sources.items())
+    tasks = [Task(owner, chunk) for x in moves for chunk in chunked([x], stage.network)]
+    return fused_blocks(stage, block_of(tasks))
+
+
+def _with_sends(
+    stage: StageCode, blocks: Sequence[Block], stand_ins: Mapping[Buffer, Buffer]
+) -> Iterator[Block]:
+    """A message leaves in order, so each tensor goes as soon as it and those before it are whole.
+
+    If its last block writes it from start to end, it needs no copy: each band leaves as it is made.
+    """
+    last_write = {x.primitive.out.buffer: i for i, block in enumerate(blocks) for x in block.tasks}
+    waiting = deque(stand_ins)
+
+    def send_whole_ones(before: int) -> Iterator[Block]:
+        while waiting and last_write.get(waiting[0], -1) < before:
+            buffer = waiting.popleft()
+            yield from _copies(stage, "message", "send", {stand_ins[buffer]: buffer})
+
+    for index, block in enumerate(blocks):
+        yield from send_whole_ones(index)
+        if waiting and last_write[waiting[0]] == index and _in_order(stage, block, waiting[0]):
+            buffer = waiting.popleft()
+            writers = [task for task in block.tasks if task.primitive.out.buffer is buffer]
+            yield _changed(block, writers, sent_as=stand_ins[buffer])
+        else:
+            yield block
+    yield from send_whole_ones(len(blocks))
+
+
+def _in_order(stage: StageCode, block: Block, buffer: Buffer) -> bool:
+    """Whether the block writes all of a buffer in DRAM, from its start to its end."""
+    if block.steps > 1 or not stage.is_off_chip(buffer):
+        return False
+    tasks, lanes = block.tasks, stage.network.lanes
+    writer = next(task.primitive for task in tasks if task.primitive.out.buffer is buffer)
+    band = written_band(writer, lanes)
+    reach = band.size
+    for step, count in zip(band.advances[:0:-1], writer.band_counts[::-1], strict=True):
+        reach = reach * count if count == 1 or step == reach else 0
+    return reach == buffer.size and covers(band, tasks, lanes)
+
+
+def _changed(block: Block, chosen: Container[Task], **changes: Any) -> Block:
+    """A block of one phase, with those fields changed in the chosen tasks."""
+    (phase,) = block.phases
+    tasks = tuple(replace(task, **changes) if task in chosen else task for task in phase.tasks)
+    return Block((replace(phase, tasks=tasks),))
