@@ -31,13 +31,14 @@ from bapipe_hls._graph.graph import Graph
 from bapipe_hls._recipe.recipe import Recipe
 
 PassResult = Network | StageCode | Layout | Program
+_ONE_AT_A_TIME, _BY_THE_HOST = Passes(in_flight=1), Streams(before=False, after=False)
 
 # After `decompose`, which turns each layer and the loss into primitives:
 NETWORK_PASSES = (
     differentiate,  # adds the backward pass, by reverse mode
     split_reductions,  # keeps the vector unit busy over long sums
     choose_bf16,  # marks the feature maps that DRAM holds as bf16
-    cut_into_bands,  # gives primitives over tensors in DRAM their outer loops
+    cut_into_bands,  # gives primitives over tensors in DRAM their loops over bands
 )
 # After `select_stage`, which makes a stage's routines from a range of layers:
 STAGE_PASSES = (
@@ -60,8 +61,8 @@ def each_pass(
     band_values: int | None = None,
     state_in_dram: bool = False,
     layers: range | None = None,
-    passes: Passes = Passes(in_flight=1),
-    streams: Streams = Streams(),
+    passes: Passes = _ONE_AT_A_TIME,
+    streams: Streams = _BY_THE_HOST,
     paged: int = 0,
 ) -> Iterator[tuple[str, PassResult]]:
     """Compiles one stage, by default of all layers, and yields each pass's name and result."""

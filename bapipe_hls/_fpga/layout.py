@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bapipe_hls._fpga.isa import Place, Space
 from bapipe_hls._fpga.passes.routines import StageCode
 from bapipe_hls._ir.views import Buffer, Home
 
@@ -50,15 +51,17 @@ class ChipMap:
     bands: Mapping[Buffer, BandSlot]
     sizes: Mapping[str, int]  # what each memory must hold
 
-    def locate(self, routine: str, buffer: Buffer, packed: bool = False) -> tuple[str, int]:
-        """The engine's name for the buffer's space, and its address there."""
+    def locate(self, routine: str, buffer: Buffer, packed: bool = False) -> tuple[Space, int]:
+        """The buffer's memory and its address there. With `packed`, those of its packed copy."""
         if buffer in self.bands:
             start, is_bf16 = self.bands[buffer]
-            return ("kHalvedBand", 2 * start) if is_bf16 else ("kBand", start)
+            return (Space.BF16_BAND, 2 * start) if is_bf16 else (Space.BAND, start)
         if buffer.home in (Home.ACTIVATION, Home.PASSING):
-            space = "kStash" if buffer in self.tensors.stash else "kTensors"
+            space = Space.STASH if buffer in self.tensors.stash else Space.TENSORS
             return space, self.tensors.address(routine, buffer)
-        return ("kWeights", self.weights[buffer]) if packed else ("kState", self.state[buffer])
+        return (
+            (Space.WEIGHTS, self.weights[buffer]) if packed else (Space.STATE, self.state[buffer])
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,19 +94,19 @@ class Layout(StageCode):
     def _arena_start(self) -> int:
         return self.margin + self.state.dram_size
 
-    def locate_far(self, routine: str, buffer: Buffer) -> tuple[str, int]:
-        """The engine's name for the place of a buffer off chip, and its address there."""
+    def locate_far(self, routine: str, buffer: Buffer) -> tuple[Place, int]:
+        """The place of a buffer off chip, and its address there."""
         if buffer in self.inbox:
-            return "kInbox", self.inbox[buffer]
+            return Place.INBOX, self.inbox[buffer]
         if buffer.home is Home.MESSAGE:
             messages = self.mail[routine]
             message = messages.out if buffer in messages.out.offsets else messages.from_host
             return message.place, message.offsets[buffer]
         if buffer in self.state.in_dram:
-            return "kDram", self.margin + self.state.in_dram[buffer]
+            return Place.DRAM, self.margin + self.state.in_dram[buffer]
         if buffer in self.dram.stash:
-            return "kDramStash", self.dram.stash[buffer]
-        return "kDram", self._arena_start + self.dram.address(routine, buffer)
+            return Place.DRAM_STASH, self.dram.stash[buffer]
+        return Place.DRAM, self._arena_start + self.dram.address(routine, buffer)
 
     def is_bf16(self, buffer: Buffer) -> bool:
         return buffer in self.bf16

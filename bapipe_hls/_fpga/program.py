@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from bapipe_hls._fpga.isa import Instruction, Unit, entry_count, points
+from bapipe_hls._fpga.isa import Instruction, Place, Unit, entry_count, points
 from bapipe_hls._fpga.layout import ChipMap, Layout
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.shape import EngineShape, Extras, extras_for
@@ -85,7 +85,7 @@ class Program:
         return (values >> self.layout.is_bf16(burst.band.buffer)) // self.shape.beat_lanes
 
     def _mover(self, routine: str, bursts: Sequence[Burst]) -> Mover[int]:
-        links = {"kNextStage": self.paces.to_next, "kPreviousStage": self.paces.to_previous}
+        links = {Place.NEXT_STAGE: self.paces.to_next, Place.PREVIOUS_STAGE: self.paces.to_previous}
         cycles = dram_beats = 0
         for burst in bursts:
             beats = self.beats(burst, burst.band.size)

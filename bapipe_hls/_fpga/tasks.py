@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._ir.primitive import Access, Primitive, along
 from bapipe_hls._ir.views import Buffer, Home, View, round_up
 
@@ -16,12 +17,12 @@ _MOST_SLACK = 4  # a written band may be widened this many times, to meet its ne
 
 
 class Band(NamedTuple):
-    """The words of a buffer that one iteration of a primitive's outer loops works on."""
+    """The words of a buffer that one iteration of a primitive's rounds works on."""
 
     buffer: Buffer
     start: int  # in the first iteration; a window's padding can make it negative
     size: int
-    advances: tuple[int, ...]  # how far it moves with each of the three outer loops
+    advances: tuple[int, ...]  # how far it moves with each of the three rounds
 
     @property
     def end(self) -> int:
@@ -38,10 +39,10 @@ class Band(NamedTuple):
     def rebased(self, source: Access, primitive: Primitive, on_chip: Buffer) -> Access:
         """The same access, into a buffer that holds this band alone.
 
-        The indices stay, so that padding is still found. One more axis for each outer loop takes
+        The indices stay, so that padding is still found. One more axis for each round takes
         the band's advance away.
         """
-        (view, indices), loops = source, zip(primitive.outer_loops, self.advances, strict=True)
+        (view, indices), loops = source, zip(primitive.rounds, self.advances, strict=True)
         moving = {loop: step for loop, step in loops if loop is not None and step}
         shape = (*view.shape, *(primitive.extents[loop] for loop in moving))
         strides = (*view.strides, *(-step for step in moving.values()))
@@ -52,7 +53,7 @@ class Band(NamedTuple):
 def band_of(source: Access, primitive: Primitive, lanes: int) -> Band:
     reached, strides = source.span(primitive.turn_extents), dict(source.address.terms)
     start = reached.start - reached.start % lanes
-    advances = tuple(0 if loop is None else strides.get(loop, 0) for loop in primitive.outer_loops)
+    advances = tuple(0 if loop is None else strides.get(loop, 0) for loop in primitive.rounds)
     return Band(source.buffer, start, round_up(reached.stop, lanes) - start, advances)
 
 
@@ -92,7 +93,7 @@ class Task:
     owner: str  # a layer's name, or what it is for
     primitive: Primitive
     rectifies: bool = False  # a fused ReLU
-    flag_use: str = ""  # by the engine's name
+    flag_use: FlagUse = FlagUse.RAISES_FLAG
     sent_as: Buffer | None = None  # its output's place in a message, until that has a burst
     # `add_bursts` sets these where the output lies off chip.
     stores_bf16: bool = False

@@ -28,7 +28,7 @@ from bapipe_hls._ir.primitive import (
     along,
     whole,
 )
-from bapipe_hls._ir.store import StoreBuilder
+from bapipe_hls._ir.store import StoreBuilder, literal
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import (
     Home,
@@ -63,7 +63,7 @@ class Builder:
         self.recorded: list[Primitive] = []
         self.shares: View | None = None  # see `expect_padding`
         self.trackings = model.trackings
-        self._ports, self._layers = model.inputs, model.layers
+        self._graph = model
         self._arranged: dict[tuple[View, int], View] = {}
 
     def take(self) -> tuple[Primitive, ...]:
@@ -118,7 +118,7 @@ class Builder:
     def sole_input(self, view: View) -> str | None:
         """The input that has been given this layout, if only one layer reads it."""
         name = next((name for name, given in self.inputs.items() if given is view), None)
-        reads = [x for layer in self._layers for x in layer.inputs if isinstance(x, str)]
+        reads = [x for layer in self._graph.layers for x in layer.inputs if isinstance(x, str)]
         return name if name is not None and reads.count(name) == 1 else None
 
     def source(self, operand: graph.Operand | None, lane: int | None = None) -> Source:
@@ -127,7 +127,7 @@ class Builder:
         if isinstance(operand, Weight):
             return operand.reshaped((1, *operand.shape))
         if operand not in self.views:
-            shape = (self.samples, *self._ports[operand].shape)
+            shape = (self.samples, *self._graph.inputs[operand].shape)
             lane = _likely_lane(shape) if lane is None else lane
             self.views[operand] = self.inputs[operand] = self.from_host(shape, lane)
         return self.views[operand]
@@ -152,9 +152,9 @@ class Builder:
         sources = [self.ranked(self.source(operand), rank) for operand in operands]
         if lane is None and (views := [x for x in sources if isinstance(x, View)]):
             lane = lane_of(views)
-        literals = [self.store.literal(x) if isinstance(x, Weight) else None for x in sources]
+        literals = [literal(self._graph, x) if isinstance(x, Weight) else None for x in sources]
         pairs = zip(sources, literals, strict=True)
-        return [self.viewed(x, lane) if literal is None else literal for x, literal in pairs]
+        return [self.viewed(x, lane) if number is None else number for x, number in pairs]
 
     def constant(self, values: ArrayLike, axis: int, rank: int) -> View:
         """A vector along that axis, or a table that ends there."""

@@ -4,14 +4,14 @@ Loops are numbered from 0, and `Primitive.extents` says how often each runs. Loo
 the output are reduced. A point where an index leaves its axis, as in a window's padding, adds
 nothing to the result.
 
-One instruction of the engine runs a primitive's inner loops. Up to three outer loops run that
-instruction again and again: one over the steps of a scan, and two over bands of tensors in DRAM.
+One instruction of the engine runs a primitive's inner loops. Up to three more, its rounds, run
+the instruction again and again: one over a scan's steps, and two over bands of tensors in DRAM.
 """
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,25 +19,25 @@ from bapipe_hls._ir.views import Buffer, View, flat_view
 
 
 class Op(Enum):
-    """The values are the engine's names for the vector unit's functions."""
+    """The functions. All but the first three are the vector unit's, under its names for them."""
 
-    PRODUCT = "product"  # a * b, summed on the MAC array
-    LOOKUP = "lookup"  # a, with the last loop not run but set to b
-    QUANTISE = "quantise"  # a, as the array's weights; only the engine sees this
-    MULTIPLY_ADD = "kMultiplyAdd"  # a * b + c; a reduction has no c
-    SQUARE = "kSquare"  # a * a
-    MAXIMUM = "kMaximum"  # max(a, b)
-    MINIMUM = "kMinimum"  # min(a, b)
-    IF_GREATER = "kIfGreater"  # c if a > b else 0
-    IF_EQUAL = "kIfEqual"  # c if a == b else 0
-    DIVIDE = "kDivide"  # a / b
-    EXP = "kExp"
-    LOG = "kLog"
-    SQRT = "kSqrt"
-    LOGISTIC = "kLogistic"
-    TANH = "kTanh"
-    TRUNCATE = "kTruncate"
-    DROPOUT = "kDropout"  # c with probability 1 - a, else 0
+    PRODUCT = auto()  # a * b, summed on the MAC array
+    LOOKUP = auto()  # a, with the last loop not run but set to b
+    QUANTISE = auto()  # a, packed as the array's weights; only `page_weights` makes this
+    MULTIPLY_ADD = auto()  # a * b + c; a reduction has no c
+    SQUARE = auto()  # a * a
+    MAXIMUM = auto()  # max(a, b)
+    MINIMUM = auto()  # min(a, b)
+    IF_GREATER = auto()  # c if a > b else 0
+    IF_EQUAL = auto()  # c if a == b else 0
+    DIVIDE = auto()  # a / b
+    EXP = auto()
+    LOG = auto()
+    SQRT = auto()
+    LOGISTIC = auto()
+    TANH = auto()
+    TRUNCATE = auto()
+    DROPOUT = auto()  # c with probability 1 - a, else 0
 
 
 # The vector unit computes these for one value a cycle, not in every lane.
@@ -245,21 +245,19 @@ class Primitive:
         return replace(self, out=change(self.out), operands=operands)
 
     @property
-    def outer_loops(self) -> tuple[int | None, ...]:
+    def rounds(self) -> tuple[int | None, ...]:
         """The scan's loop, the outer band loop and the inner band loop. Any may be None."""
         return (self.scan.loop if self.scan else None, *self.bands.loops, None, None)[:3]
-
-    rounds = outer_loops
 
     @property
     def band_counts(self) -> tuple[int, ...]:
         """The extents of the outer and the inner band loop."""
-        return tuple(1 if loop is None else self.extents[loop] for loop in self.outer_loops[1:])
+        return tuple(1 if loop is None else self.extents[loop] for loop in self.rounds[1:])
 
     @property
     def turn_extents(self) -> tuple[int, ...]:
-        """The extents that one instruction covers: those of the outer loops are 1."""
-        outer = self.outer_loops
+        """The extents that one instruction covers: those of the rounds are 1."""
+        outer = self.rounds
         return tuple([1 if i in outer else extent for i, extent in enumerate(self.extents)])
 
     @property
@@ -267,7 +265,7 @@ class Primitive:
         """The band loops that are reduced: each band goes on from the last one's result."""
         return [] if self.adds_to_out else [i for i in self.bands.loops if i not in self.out.loops]
 
-    def at_iteration(self, places: Mapping[int, int]) -> "Primitive":
+    def at_turn(self, places: Mapping[int, int]) -> "Primitive":
         """With each loop in `places` fixed at that value."""
         if not places:
             return self

@@ -52,7 +52,7 @@ class Names:
 
     def __getitem__(self, buffer: Buffer) -> str:
         if buffer not in self._given:
-            name = _one_line(self._wishes.get(buffer, ""))
+            name = one_line(self._wishes.get(buffer, ""))
             stem = f"{name}~" if name else _PREFIXES.get(buffer.home, buffer.home.name.lower())
             while not name or name in self._taken:
                 self._counts[stem] += 1
@@ -69,7 +69,7 @@ def format_layers(
     names, lines = names or Names(), []
     for name, primitives in layers:
         if primitives:
-            lines.append(f"{_one_line(name)}:")
+            lines.append(f"{one_line(name)}:")
             lines += [f"  {x}" for p in primitives for x in format_primitive(p, names).split("\n")]
     return "\n".join(lines)
 
@@ -78,7 +78,7 @@ def format_primitive(primitive: Primitive, names: Names | None = None) -> str:
     """Two lines, and a third if some points fall outside an operand and are skipped."""
     p, names = primitive, names or Names()
     chosen = len(p.extents) - 1 if p.op is Op.LOOKUP else None
-    outer = [loop for loop in p.outer_loops if loop is not None]
+    outer = [loop for loop in p.rounds if loop is not None]
     inner = [i for i, extent in enumerate(p.extents) if extent > 1 and i not in (*outer, chosen)]
     letters = dict(zip([*outer, *inner], _LETTERS, strict=False))
 
@@ -127,6 +127,6 @@ def _index(index: Index, letters: Mapping[int, str]) -> str:
     return (text[3:] if text.startswith(" +") else f"-{text[3:]}") if text else "0"
 
 
-def _one_line(name: str) -> str:
+def one_line(name: str) -> str:
     """A name comes from the user's file, and may hold any character."""
     return printable(name).replace("\n", r"\n")

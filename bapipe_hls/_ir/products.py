@@ -1,17 +1,15 @@
-"""Which operand of a product stays in the array, and what each loop is to it."""
+"""A product as the array sees it: one operand is held there, and the other streams through."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from bapipe_hls._ir.primitive import Access, Primitive
 
 
 class Orientation(Enum):
-    """The values are the engine's names."""
-
-    STRAIGHT = "kStraight"
-    TURNED_TILE = "kTurnedTile"  # the held operand's lanes run along the sum
-    TURNED_STREAM = "kTurnedStream"  # the streamed operand's lanes do not
+    STRAIGHT = auto()
+    TURNED_TILE = auto()  # the held operand's lanes run along the sum
+    TURNED_STREAM = auto()  # the streamed operand's lanes do not
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,9 @@ class Roles:
     streamed: Access
     held: Access
     orientation: Orientation
-    column: int
+    column: int  # the output's lane loop
     depth: int  # the streamed operand's lane loop: the last of `summed`, or if turned of `rows`
-    shared: list[int]
+    shared: list[int]  # the loops over separate matrices
     rows: list[int]
     summed: list[int]
 

@@ -66,9 +66,6 @@ class StoreBuilder(ConstantPool):
     def home(self, name: str) -> Home:
         return _HOMES.get(self._graph.parameters[name].role, Home.FIXED)
 
-    def literal(self, weight: Weight) -> float | None:
-        return literal(self._graph, weight)
-
     def parameter(self, weight: Weight, lane: int, tiled: bool = False, owner: str = "") -> View:
         """The weight, with its lanes along that axis. Each `owner` gets a copy of its own.
 
@@ -92,9 +89,6 @@ class StoreBuilder(ConstantPool):
         """The same view of a parameter's gradient, or of its pending statistics."""
         partner = self._copies[view.buffer].partner if view.buffer in self._copies else None
         return view.over(partner) if partner else None
-
-
-Store = StoreBuilder
 
 
 def literal(graph: Graph, weight: Weight) -> float | None:

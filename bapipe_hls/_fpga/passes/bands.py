@@ -41,8 +41,8 @@ class _Choice:
         self.key = tuple(self._extents[loop] for loop in self.loops)
 
     def _outermost(self) -> list[int]:
-        """The loops to cut: the outermost one or two of the largest operand, preferably of one
-        that is not read through overlapping windows."""
+        """The outermost loop or two of the largest operand, preferably of one that is not read
+        through overlapping windows."""
         primitive, extents = self.primitive, self._extents
 
         def size(x: Access) -> tuple[bool, bool, int]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.passes.chunks import flat_range, move
 from bapipe_hls._fpga.passes.routines import StageCode
 from bapipe_hls._fpga.tasks import (
@@ -142,4 +143,4 @@ class _PhaseBuilder:
         if not covers(band, rest, self._lanes):
             # This may copy values that nothing has written yet, so it must not raise the flag.
             keep = move("keep the rest", flat_range(on_chip), flat_range(self._fetched(band)))
-            self._done.append(Task(writer.owner, keep, flag_use="kLeavesFlag", echo=echo))
+            self._done.append(Task(writer.owner, keep, flag_use=FlagUse.LEAVES_FLAG, echo=echo))

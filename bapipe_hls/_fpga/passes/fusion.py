@@ -52,7 +52,7 @@ def _with_relu(first: Task, second: Task, uses: Counter[Buffer]) -> Task | None:
         and relu.operands == (fma.out, 0.0)
         and uses[fma.out.buffer] == 2
         and not (fma.reduced or first.rectifies)
-        and (relu.extents, relu.outer_loops) == (fma.extents, fma.outer_loops)
+        and (relu.extents, relu.rounds) == (fma.extents, fma.rounds)
         and relu.out.lane_loop == fma.out.lane_loop
     ):
         fused = replace(fma, out=relu.out, note=f"{fma.note}, and ReLU")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bapipe_hls._fpga.isa import Awaits, Place
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Buffer, Home
 
@@ -19,7 +20,7 @@ class Streams(NamedTuple):
 class Message:
     """Tensors end to end. Sizes and offsets count floats."""
 
-    place: str  # the engine's name for where it lies or goes
+    place: Place  # where it lies or goes
     size: int
     stand_ins: Mapping[Buffer, Buffer]  # for each tensor, a buffer that is its part of the message
     offsets: Mapping[Buffer, int]  # of the tensors, and of their stand-ins
@@ -30,15 +31,15 @@ class RoutineMessages(NamedTuple):
     from_host: Message
     inbox: Message  # what a receiver kernel has written to DRAM, from a stream link
     out: Message
-    awaits: str  # the engine's name for the receiver's token that the routine waits for
+    awaits: Awaits
 
     @property
     def to_host(self) -> int:
         """How many floats the host gets back."""
-        return self.out.size if self.out.place == "kHost" else 0
+        return self.out.size if self.out.place is Place.HOST else 0
 
 
-def message_of(place: str, buffers: Sequence[Buffer], tier: Tier) -> Message:
+def message_of(place: Place, buffers: Sequence[Buffer], tier: Tier) -> Message:
     stand_ins = {buffer: Buffer(buffer.size, Home.MESSAGE) for buffer in buffers}
     offsets, size = {}, 0
     for buffer, stand_in in stand_ins.items():

@@ -9,13 +9,12 @@ from dataclasses import replace
 
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.bands import OPERANDS
+from bapipe_hls._fpga.shape import REUSE_DISTANCE
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, access, along
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import ceil_div, divisors, lane_view
 
-# Covers the slowest reported float adder (11 stages), a memory's read and write, and their muxes.
-REUSE_DISTANCE = 16
 # About what one more instruction costs, in cycles.
 _OVERHEAD = 64
 _WIDEST_WORDS = 4  # of any vector unit

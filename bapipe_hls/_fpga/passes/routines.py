@@ -20,10 +20,7 @@ EACH_STEP = ("clear", "report", "update")
 PASSES = ("forward", "recompute", "backward", "weights")
 LAYER_ROUTINES = (*PASSES, "predict")  # the others work on the stage's state
 
-
-class Section(NamedTuple):
-    owner: str  # a layer's name, or what the primitives are for
-    primitives: Sequence[Primitive]
+Section = tuple[str, Sequence[Primitive]]  # a layer's name or a purpose, and its primitives
 
 
 class Passes(NamedTuple):

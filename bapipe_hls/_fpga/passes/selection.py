@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
+from bapipe_hls._fpga.isa import Awaits, Place
 from bapipe_hls._fpga.network import ByLayer, Network
 from bapipe_hls._fpga.passes.messages import RoutineMessages, Streams, message_of
 from bapipe_hls._fpga.passes.routines import PASSES, Passes, Routine, Section, StageCode, Stash
@@ -31,12 +32,10 @@ def select_stage(
 
 
 def select_layers(
-    network: Network, sections: Mapping[str, Sequence[tuple[str, Sequence[Primitive]]]], pages: bool
+    network: Network, sections: Mapping[str, Sequence[Section]], pages: bool
 ) -> StageCode:
     """A stage that has only these routines, and neither messages nor stashes."""
-    routines = {
-        name: Routine(sections=tuple(map(Section._make, own))) for name, own in sections.items()
-    }
+    routines = {name: Routine(sections=tuple(own)) for name, own in sections.items()}
     state = place_state(network, list(routines["forward"].buffers))
     layers, paged = range(len(network.graph.layers)), len(state.members) if pages else 0
     return _stage(network, layers, Passes(1), Streams(), routines, state, paged, Stash((), (), {}))
@@ -67,7 +66,7 @@ def _layer_routines(network: Network, layers: range, passes: Passes) -> dict[str
     training, prediction = network.training, network.prediction
 
     def sections(by_layer: ByLayer) -> tuple[Section, ...]:
-        return tuple(Section(network.graph.layers[i].name, by_layer[i]) for i in layers)
+        return tuple((network.graph.layers[i].name, by_layer[i]) for i in layers)
 
     has_loss = end == len(network.graph.layers)
     labels = (network.targets.buffer, network.target_weights.buffer) if has_loss else ()
@@ -94,7 +93,7 @@ def _layer_routines(network: Network, layers: range, passes: Passes) -> dict[str
     }
     if passes.recomputes:  # the loss and the running statistics have been added to already
         again = tuple(
-            Section(name, tuple(p for p in primitives if p.out.buffer.home is Home.ACTIVATION))
+            (name, tuple(p for p in primitives if p.out.buffer.home is Home.ACTIVATION))
             for name, primitives in sections(training.layers)
         )
         routines["recompute"] = Routine(sections=again)
@@ -119,7 +118,7 @@ def _state_routines(network: Network, state: State) -> dict[str, Routine]:
     update.append(copy("commit the running statistics", state.statistics, state.pending))
 
     def section(name: str, primitives: Iterable[Primitive]) -> tuple[Section]:
-        return (Section(name, tuple(p for p in primitives if p.out.buffer.size)),)
+        return ((name, tuple(p for p in primitives if p.out.buffer.size)),)
 
     gradients = tuple(pool for pool in state.gradients if pool.size)
     return {
@@ -157,18 +156,18 @@ def _stash(routines: Mapping[str, Routine], tier: Tier) -> Stash:
 def _messages(
     name: str, routine: Routine, streams: Streams, tier: Tier, flag: Buffer
 ) -> RoutineMessages:
-    awaits, out = "kNothing", "kHost"
+    awaits, out = Awaits.NOTHING, Place.HOST
     if name in ("forward", "predict"):
-        awaits = "kActivations" if streams.before else awaits
-        out = "kNextStage" if streams.after else out
+        awaits = Awaits.ACTIVATIONS if streams.before else awaits
+        out = Place.NEXT_STAGE if streams.after else out
     elif name == "backward":
-        awaits = "kGradients" if streams.after else awaits
-        out = "kPreviousStage" if streams.before else out
-    streamed = 0 if awaits == "kNothing" else routine.relayed
+        awaits = Awaits.GRADIENTS if streams.after else awaits
+        out = Place.PREVIOUS_STAGE if streams.before else out
+    streamed = 0 if awaits is Awaits.NOTHING else routine.relayed
     sends = (*routine.sends, flag) if routine.sends_flag else routine.sends
     return RoutineMessages(
-        from_host=message_of("kHost", routine.receives[streamed:], tier),
-        inbox=message_of("kInbox", routine.receives[:streamed], tier),
+        from_host=message_of(Place.HOST, routine.receives[streamed:], tier),
+        inbox=message_of(Place.INBOX, routine.receives[:streamed], tier),
         out=message_of(out, sends, tier),
         awaits=awaits,
     )

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.passes.chunks import chunked, flat_range, move
 from bapipe_hls._fpga.passes.fusion import fused_blocks
 from bapipe_hls._fpga.passes.routines import StageCode
@@ -33,10 +34,10 @@ def _with_transfers(stage: StageCode, name: str) -> Iterator[Block]:
 
     if routine.clears_flag:
         first = blocks[0].tasks[0]
-        blocks[0] = _changed(blocks[0], [first], flag_use="kLowersFlag")
+        blocks[0] = _changed(blocks[0], [first], flag_use=FlagUse.LOWERS_FLAG)
     if routine.sends_flag:
         read = move("read", flat_range(stage.flag), 0.0)
-        blocks.append(block_of([Task("flag", read, flag_use="kReadsFlag")]))
+        blocks.append(block_of([Task("flag", read, flag_use=FlagUse.READS_FLAG)]))
     return _with_sends(stage, blocks, messages.out.stand_ins)
 
 

@@ -1,0 +1,82 @@
+"""Every pass leaves valid IR, changes nothing that it is given, and can be printed."""
+
+from functools import cache
+
+import pytest
+
+from bapipe_hls._fpga.compile import compile_network, compile_program, compile_stage
+from bapipe_hls._fpga.passes.messages import Streams
+from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.printer import format_result
+from bapipe_hls._fpga.units.movers import Paces
+from bapipe_hls._frontend.importer import import_graph
+from fpga.test_bands import SHAPE, network
+from support import models, sequences
+from support.compiling import verified_passes
+
+MODELS = {
+    "cnn": (lambda: network(dropout=0.3), SHAPE, "mse"),
+    "lstm": (lambda: sequences.Gnmt(16), sequences.copying_task(2)[0], "cross-entropy"),
+    "attention": (
+        lambda: sequences.Transformer(layers=1, dropout=0.1),
+        sequences.recalling_task(2)[0],
+        "cross-entropy",
+    ),
+}
+STREAMS = Streams(before=True, after=True)
+OPTIONS = {
+    "on chip": {"passes": Passes(3), "optimizer": "adam"},
+    "recomputing": {"passes": Passes(2, recomputes=True), "layers": range(2, 9)},
+    "dram": {"band_values": 1500, "precision": "bfp16", "layers": range(1, 8), "streams": STREAMS},
+    "paging": {
+        "band_values": 1500,
+        "state_in_dram": True,
+        "paged": 4,
+        "precision": "bfp16",
+        "optimizer": "momentum",
+        "passes": Passes(2, splits_backward=True),
+    },
+    "all paged": {
+        "band_values": 1200,
+        "state_in_dram": True,
+        "paged": 99,
+        "passes": Passes(2, recomputes=True),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def graph_of(tmp_path_factory):
+    @cache
+    def imported(name):
+        make, example, _ = MODELS[name]
+        path = tmp_path_factory.mktemp(name) / "m.onnx"
+        return import_graph(models.export(models.seeded(make), example, path), {})
+
+    return imported
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_pass_leaves_valid_ir(name, options, graph_of):
+    results = verified_passes(graph_of(name), loss=MODELS[name][2], **OPTIONS[options])
+    assert results["lower_stage"].instructions
+
+
+def test_each_pass_changes_something_and_leaves_its_input_as_it_was(graph_of):
+    texts = {}
+
+    def keep_text(name, result):
+        texts[name] = format_result(result)
+
+    results = verified_passes(graph_of("cnn"), keep_text, loss="mse", **OPTIONS["paging"])
+    assert len(set(texts.values())) == len(results)
+    assert {name: format_result(result) for name, result in results.items()} == texts
+
+
+def test_the_planner_runs_the_same_passes(graph_of):
+    program = verified_passes(graph_of("cnn"), loss="mse", **OPTIONS["paging"])["lower_stage"]
+    stage = program.layout
+    whole = compile_network(stage.network.graph, stage.network.recipe, 2, 4, 1500, True)
+    layout = compile_stage(whole, stage.layers, stage.passes, stage.streams, 4)
+    assert format_result(compile_program(layout, program.shape, Paces())) == format_result(program)
