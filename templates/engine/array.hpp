@@ -1,5 +1,5 @@
 // The MAC array: every product of every layer, forward and backward, in one loop at II=1.
-// Its quantisers also refresh the bfp16 weights from their fp32 masters.
+// Its quantisers also refresh the packed weights from their fp32 masters.
 //
 // Work whose result a cycle does not use is put under a condition, and leaves its rows undefined.
 // Hardware does it all the same, at no cost, and software skips it.
@@ -88,7 +88,7 @@ array_cycles:
       non_finite |= line.non_finite();
     }
     if (route.packs && now.stores_b) {
-      Row<int16_t, packed_size(L, Q)> words;
+      Row<typename Format::Stored, packed_size(L, Q)> words;
       line.pack(words);
       write_words(weights, unsigned(now.packed_address) / L, words_for<L>(now.b_lanes), words);
     }
@@ -127,7 +127,7 @@ array_cycles:
     if (now.swaps) tile.swap();
     if (loads) {
       if (route.packed) {
-        Row<int16_t, packed_size(L, kWide)> words;
+        Row<typename Format::Stored, packed_size(L, kWide)> words;
         read_words(weights, unsigned(now.b_address) / L, words_for<L>(now.b_lanes), words);
         line.unpack(words);
         non_finite |= line.non_finite();

@@ -1,4 +1,12 @@
-// The array's two number formats. Nothing outside the array knows them.
+// The array's number formats. Nothing outside the array knows them.
+//
+// A format is a policy struct, which a NumberFormat in bapipe_hls/_ir/number_format.py names. It
+// has:
+//   Value             what enters a multiplier
+//   Stored            what the weight memory holds for each packed weight
+//   kSharesExponents  whether it is block floating point
+//   quantise          from a float, under its block's exponent, to a Value
+//   dot               the dot product of one block, as a float
 #ifndef BAPIPE_FORMATS_HPP
 #define BAPIPE_FORMATS_HPP
 
@@ -48,6 +56,7 @@ struct Multiplier {
 
 struct Fp32 {
   using Value = float;
+  using Stored = int16_t;  // this format packs no weights, so the memory stays empty
   static constexpr bool kSharesExponents = false;
 
   static Value quantise(float value, int) { return value; }
@@ -60,12 +69,16 @@ struct Fp32 {
   }
 };
 
-// 16-bit mantissas under a block's largest biased exponent e: value = mantissa * 2^(e - kBias).
-struct Bfp16 {
-  using Value = BAPIPE_MANTISSA;
+// Signed mantissas under a block's largest biased exponent e: value = mantissa * 2^(e - kBias).
+template <class Mantissa>
+struct BlockFloat {
+  using Value = BAPIPE_MANTISSA(Mantissa);
+  using Stored = Mantissa;
   static constexpr bool kSharesExponents = true;
-  static constexpr int kBias = 127 + 14;
-  static constexpr int kLargest = 32767;
+  static constexpr int kBits = 8 * sizeof(Mantissa);
+  static_assert(kBits <= 16, "two products must fit 32 bits");
+  static constexpr int kBias = 127 + kBits - 2;
+  static constexpr int kLargest = (1 << (kBits - 1)) - 1;
 
   // Rounds to nearest, halves away from zero. Subnormals become zero, as in AMD's float cores.
   static Value quantise(float value, int shared) {
@@ -73,7 +86,7 @@ struct Bfp16 {
     const uint32_t bits = bits_of(value);
     const int own = exponent_of(value);
     const int significand = own == 0 ? 0 : (bits & 0x7fffff) | 0x800000;
-    const int halves = significand >> smaller(8 + shared - own, 24);
+    const int halves = significand >> smaller(24 - kBits + shared - own, 24);
     const int magnitude = smaller((halves + 1) >> 1, kLargest);
     return Value(bits >> 31 ? -magnitude : magnitude);
   }
@@ -117,6 +130,16 @@ struct Bfp16 {
     return float_of(smaller(own, exponent) > 0 ? result : 0u);
   }
 };
+
+using Bfp16 = BlockFloat<int16_t>;
+
+// A word of the weight memory: L mantissas, then the exponent of the L by L square that they are
+// in.
+template <int L, class Format>
+using PackedWord = Word<L + 1, typename Format::Stored>;
+
+// How many mantissas and exponents hold `n` weights, word after word.
+constexpr int packed_size(int lanes, int n) { return n + n / lanes; }
 
 }  // namespace bapipe
 #endif

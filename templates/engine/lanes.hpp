@@ -12,13 +12,6 @@ struct Word {
   T lane[N];
 };
 
-// N mantissas, then the exponent of the NxN tile of weights that they belong to.
-template <int N>
-using PackedWord = Word<N + 1, int16_t>;
-
-// How many mantissas and exponents hold `n` weights, word after word.
-constexpr int packed_size(int lanes, int n) { return n + n / lanes; }
-
 // N registers, all usable in the same cycle. Vitis cannot partition what is copied as a block or
 // chosen through a pointer, so rows are copied lane by lane and are never nested.
 template <class T, int N>

@@ -14,13 +14,13 @@ using Stream = hls::stream<T>;
 #endif
 
 // A dataflow region's channels must be locals, and may be larger than a thread's stack in software.
-// A mantissa has 16 bits, but a processor is quicker when all of its lanes have one width.
+// A mantissa is narrow, but a processor is quicker when all of its lanes have one width.
 #if defined(__SYNTHESIS__)
 #define BAPIPE_CHANNEL
-#define BAPIPE_MANTISSA int16_t
+#define BAPIPE_MANTISSA(type) type
 #else
 #define BAPIPE_CHANNEL static
-#define BAPIPE_MANTISSA int32_t
+#define BAPIPE_MANTISSA(type) int32_t
 #endif
 
 // In the fast emulation each unit is one function, so that its rows stay in registers.

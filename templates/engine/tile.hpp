@@ -10,6 +10,7 @@ namespace bapipe {
 // N values in a format, with an exponent for each word of L.
 template <class Format, int L, int N>
 struct Quantised {
+  using Stored = typename Format::Stored;
   Row<typename Format::Value, N> value;
   Row<int, N / L> exponent;
 
@@ -35,20 +36,20 @@ struct Quantised {
   }
 
   template <int Size>
-  void pack(Row<int16_t, Size>& words) const {
+  void pack(Row<Stored, Size>& words) const {
 #pragma HLS inline
     for (int w = 0; w < Size / (L + 1); ++w) {
 #pragma HLS unroll
-      words[w * (L + 1) + L] = int16_t(exponent[w]);
+      words[w * (L + 1) + L] = Stored(exponent[w]);
       for (int i = 0; i < L; ++i) {
 #pragma HLS unroll
-        words[w * (L + 1) + i] = int16_t(value[w * L + i]);
+        words[w * (L + 1) + i] = Stored(value[w * L + i]);
       }
     }
   }
 
   template <int Size>
-  void unpack(const Row<int16_t, Size>& words) {
+  void unpack(const Row<Stored, Size>& words) {
 #pragma HLS inline
     for (int w = 0; w < Size / (L + 1); ++w) {
 #pragma HLS unroll

@@ -45,7 +45,7 @@ struct TestConfig {
 
 struct Memories {
   bapipe::Word<4> tensors[256][4], state[256][4], partials[64][4];
-  bapipe::PackedWord<4> weights[256][4];
+  bapipe::PackedWord<4, bapipe::Bfp16> weights[256][4];
   bapipe::BandWord<4> fetched[64][8], spilled[64][8];
 };
 

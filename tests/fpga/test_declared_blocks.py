@@ -17,7 +17,7 @@ def declared_blocks(text, lanes):
     bits = {"Word": 32 * lanes, "PackedWord": 16 * (lanes + 1), "BandWord": 16 * lanes}
     blocks = Counter()
     for name, kind in re.findall(r"bind_storage variable=(\w+) type=ram_s2p impl=(\w+)", text):
-        word = r"bapipe::(\w+)<Config::kLanes>"
+        word = r"bapipe::(\w+)<Config::kLanes[^>]*>"
         pattern = rf"(?:{word} {name}|{name.capitalize()} = {word})\[(\d+)\]\[(\d+)\]"
         own, band, depth, banks = re.search(pattern, text).groups()
         copies = 2 if f"stream variable={name} type=pipo depth=2" in text else 1

@@ -1,80 +1,35 @@
-"""How long the MAC array takes over a product: the passes of `array_control.hpp`."""
+"""The MAC array: its instructions, its cycles and its logic.
+
+It holds a tile of operand B while the rows of operand A stream past. `array_control.hpp` describes
+the passes that a tile takes, and the cycle model here follows it pass by pass.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from bapipe_hls._fpga.isa import ArrayMode, Instruction, Loop, Track, Unit, points
+from bapipe_hls._fpga.isa import LEVELS, ArrayMode, Instruction, Loop, Track, Unit, points
 from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape
-from bapipe_hls._fpga.units.cursors import Tracks, check_depth, merged, split_rows
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.cursors import Tracks, check_depth, cursor_logic, merged, split_rows
+from bapipe_hls._fpga.units.parts import Count
 from bapipe_hls._ir.primitive import Primitive, along
 from bapipe_hls._ir.products import Orientation, roles_of
-from bapipe_hls._ir.views import Home, ceil_div
+from bapipe_hls._ir.views import Home, ceil_div, round_up
+
+# ---- Lowering
 
 _MODES = {
     Orientation.STRAIGHT: ArrayMode.STRAIGHT,
     Orientation.TURNED_TILE: ArrayMode.TRANSPOSE_B,
     Orientation.TURNED_STREAM: ArrayMode.TRANSPOSE_A,
 }
-_AMONG_TENSORS = (Home.ACTIVATION, Home.FETCHED, Home.PASSING)  # which the array reads by one port
-
-
-class _TileCycles(NamedTuple):
-    alone: int  # from the first read of B to the last result
-    period: int  # what each further tile adds, without idling
-
-
-def _is_turned(instruction: Instruction) -> bool:
-    return instruction.array_mode is ArrayMode.TRANSPOSE_A
-
-
-def _tile_cycles(instruction: Instruction, shape: EngineShape) -> _TileCycles:
-    fill, group = instruction.tile_lines, instruction.group_rows
-    packed, turns_a = instruction.packed is not None, _is_turned(instruction)
-    by_columns = instruction.array_mode is ArrayMode.TRANSPOSE_B
-    turns_b = shape.number_format.shares_exponents and not packed and not by_columns
-    b_in_state = not packed and instruction.buffers[Track.B].home not in _AMONG_TENSORS
-    own_way = packed or (b_in_state and not shape.number_format.shares_exponents)
-    overlaps = (turns_a or own_way) and not (b_in_state and instruction.in_place)
-
-    load = fill + (not turns_b)
-    columns = min(shape.rows, instruction.limits[Track.LANE] + 1)
-    turn = turns_b * max(columns + 1, turns_a * fill)
-    groups = turns_a * (points(instruction.rows) - turns_b) * group
-    alone = load + turn + groups + group
-    return _TileCycles(alone, alone - overlaps * min(load, group))
-
-
-def tile_count(instruction: Instruction) -> int:
-    """How many tiles add up to one result."""
-    return ceil_div(
-        points(instruction.sums), instruction.tile_lines if _is_turned(instruction) else 1
-    )
-
-
-def busy_tile_cycles(instruction: Instruction, shape: EngineShape) -> int:
-    """From one tile to the next."""
-    return _tile_cycles(instruction, shape).period
-
-
-def array_cycles(instruction: Instruction, shape: EngineShape) -> int:
-    alone, period = _tile_cycles(instruction, shape)
-    tiles = points(instruction.outer) * tile_count(instruction)
-    return alone + (tiles - 1) * (period + instruction.idle_cycles) + shape.array_depth
-
-
-def array_partial_rows(instruction: Instruction) -> int:
-    if (
-        instruction.in_place
-        or instruction.array_mode is ArrayMode.PACK_WEIGHTS
-        or tile_count(instruction) == 1
-    ):
-        return 0
-    return instruction.group_rows * (points(instruction.rows) if _is_turned(instruction) else 1)
 
 
 def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
     roles = roles_of(product)
+    mode = _MODES[roles.orientation]
     depth, width = product.extents[roles.depth], product.extents[roles.column]
     tracks = Tracks(
         product,
@@ -91,21 +46,26 @@ def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
     outer = tracks.nest([*roles.shared, roles.column], steps)
     sums, rows = tracks.nest(roles.summed, steps), tracks.nest(roles.rows, steps)
 
-    if roles.orientation is Orientation.TURNED_STREAM:
-        fill = min(shape.rows, math.prod(tracks.extents[loop] for loop in roles.summed))
-        group, pitch = max(fill, min(shape.rows, depth)), tracks.stride(roles.depth, Track.OUT)
+    if mode is ArrayMode.TRANSPOSE_A:
+        lines = min(shape.rows, math.prod(tracks.extents[loop] for loop in roles.summed))
+        group, pitch = max(lines, min(shape.rows, depth)), tracks.stride(roles.depth, Track.OUT)
     else:
         rows, rest = split_rows(rows, keeps_partials=bool(sums))
         outer, group = merged([*rest, *outer]), points(rows)
-        if roles.orientation is Orientation.STRAIGHT:
-            fill, pitch = min(shape.rows, depth), tracks.stride(roles.depth, Track.B)
+        if mode is ArrayMode.STRAIGHT:
+            lines, pitch = min(shape.rows, depth), tracks.stride(roles.depth, Track.B)
         else:
-            fill, pitch = min(shape.columns, width), tracks.stride(roles.column, Track.B)
+            lines, pitch = min(shape.columns, width), tracks.stride(roles.column, Track.B)
     check_depth(product.note, outer, sums, rows)
 
     held = roles.held.buffer
     instruction = Instruction(
         unit=Unit.ARRAY,
+        array_mode=mode,
+        tile_lines=lines,
+        group_rows=group,
+        pitch=pitch,
+        in_place=product.adds_to_out,
         buffers={Track.A: roles.streamed.buffer, Track.B: held, Track.OUT: product.out.buffer},
         packed=Track.B if shape.number_format.shares_exponents and held.tiled else None,
         origins=tracks.origins,
@@ -113,41 +73,145 @@ def lower_product(product: Primitive, shape: EngineShape) -> Instruction:
         outer=outer,
         sums=sums,
         rows=rows,
-        array_mode=_MODES[roles.orientation],
-        in_place=product.adds_to_out,
-        tile_lines=fill,
-        group_rows=group,
-        pitch=pitch,
         advances=tracks.advances,
     )
-    if tile_count(instruction) == 1:
+    if _tiles_per_result(instruction) == 1:
         return instruction
+    # The next tile adds to the same sums, so it must wait until they have left the pipeline.
     distance = shape.in_place_distance if product.adds_to_out else REUSE_DISTANCE
-    return replace(instruction, idle_cycles=max(0, distance - busy_tile_cycles(instruction, shape)))
+    idle_cycles = max(0, distance - _tile_cycles(instruction, shape).period)
+    return replace(instruction, idle_cycles=idle_cycles)
 
 
-_ROW, _COLUMN = 2, 3
+_ROW, _COLUMN = 2, 3  # the last two of a quantising primitive's loops
 
 
 def lower_quantise(primitive: Primitive, shape: EngineShape) -> Instruction:
-    """Its rows are whole squares, or fewer than one."""
-    ends = {Track.B: primitive.inputs[0], Track.OUT: primitive.out}
+    """Packs weights in squares that share an exponent, and that are as high as a word is wide.
+
+    The primitive's rows must make whole squares, or fewer than one.
+    """
+    accesses = {Track.B: primitive.inputs[0], Track.OUT: primitive.out}
     *_, rows, columns = primitive.extents
-    fill, indices = min(shape.lanes, rows), {track: x.address for track, x in ends.items()}
-    assert rows % fill == 0
-    lengths = {Track.LANE: columns, Track.DEPTH: fill}
-    tracks = Tracks(primitive, indices | {Track.LANE: along(_COLUMN)}, lengths)
+    lines = min(shape.lanes, rows)
+    assert rows % lines == 0
+    tracks = Tracks(
+        primitive,
+        {track: x.address for track, x in accesses.items()} | {Track.LANE: along(_COLUMN)},
+        {Track.LANE: columns, Track.DEPTH: lines},
+    )
     return Instruction(
         unit=Unit.ARRAY,
-        buffers={track: x.buffer for track, x in ends.items()},
+        array_mode=ArrayMode.PACK_WEIGHTS,
+        tile_lines=lines,
+        group_rows=1,
+        pitch=tracks.stride(_ROW, Track.B),
+        buffers={track: x.buffer for track, x in accesses.items()},
         packed=Track.OUT,
         origins=tracks.origins,
         limits=tracks.limits,
         outer=tracks.nest(range(_COLUMN + 1), {_ROW: shape.lanes, _COLUMN: shape.columns}),
+        # Each square is read twice: to find its exponent, and to store its mantissas.
         sums=[Loop(2, (0,) * len(Track))],
-        array_mode=ArrayMode.PACK_WEIGHTS,
-        tile_lines=fill,
-        group_rows=1,
-        pitch=tracks.stride(_ROW, Track.B),
         advances=tracks.advances,
     )
+
+
+# ---- Cycles
+
+# The array reads all of these through one port.
+_AMONG_TENSORS = (Home.ACTIVATION, Home.FETCHED, Home.PASSING)
+
+
+class _TileCycles(NamedTuple):
+    alone: int  # from the first read of B to the last result
+    period: int  # what each further tile adds, if it does not idle
+
+
+def _tile_cycles(instruction: Instruction, shape: EngineShape) -> _TileCycles:
+    """The conditions are those of `Route` in `array_control.hpp`."""
+    lines, group, mode = instruction.tile_lines, instruction.group_rows, instruction.array_mode
+    shares_exponents, packed = shape.number_format.shares_exponents, instruction.packed is not None
+    transposes_a = mode is ArrayMode.TRANSPOSE_A
+    transposes_b = shares_exponents and not packed and mode is not ArrayMode.TRANSPOSE_B
+    b_in_state = not packed and instruction.buffers[Track.B].home not in _AMONG_TENSORS
+    b_has_own_path = packed or (b_in_state and not shares_exponents)
+    overlaps = (transposes_a or b_has_own_path) and not (b_in_state and instruction.in_place)
+
+    load = lines + (not transposes_b)
+    columns = min(shape.rows, instruction.limits[Track.LANE] + 1)
+    transpose = transposes_b * max(columns + 1, transposes_a * lines)
+    groups = transposes_a * (points(instruction.rows) - transposes_b) * group
+    alone = load + transpose + groups + group
+    return _TileCycles(alone, alone - overlaps * min(load, group))
+
+
+def _tiles_per_result(instruction: Instruction) -> int:
+    if instruction.array_mode is ArrayMode.TRANSPOSE_A:
+        return ceil_div(points(instruction.sums), instruction.tile_lines)
+    return points(instruction.sums)
+
+
+def array_cycles(instruction: Instruction, shape: EngineShape) -> int:
+    alone, period = _tile_cycles(instruction, shape)
+    tiles = points(instruction.outer) * _tiles_per_result(instruction)
+    return alone + (tiles - 1) * (period + instruction.idle_cycles) + shape.array_depth
+
+
+# ---- Resources
+
+
+def array_partial_rows(instruction: Instruction) -> int:
+    mode = instruction.array_mode
+    if (
+        instruction.in_place
+        or mode is ArrayMode.PACK_WEIGHTS
+        or _tiles_per_result(instruction) == 1
+    ):
+        return 0
+    groups = points(instruction.rows) if mode is ArrayMode.TRANSPOSE_A else 1
+    return groups * instruction.group_rows
+
+
+def multiplier_logic(shape: EngineShape) -> list[Count]:
+    macs, macs_per_dsp = shape.rows * shape.columns, shape.number_format.macs_per_dsp
+    adder = parts.float_adder(shape.array_adders_in_fabric)
+    if macs_per_dsp is None:
+        return [(macs, parts.FLOAT_MULTIPLY), (macs, adder), (macs, parts.FLOAT_CELL)]
+    # Each block of integer products is summed exactly, and then converted and added as a float.
+    blocks = macs // shape.lanes
+    mac = parts.INTEGER_MAC
+    return [
+        (macs, mac._replace(dsp=0)),
+        (macs / macs_per_dsp, mac._replace(lut=0, ff=0)),
+        (blocks, parts.TO_FLOAT),
+        (blocks, adder),
+    ]
+
+
+def _rotator(ways: int, bits: float) -> Count:
+    return bits * ceil_div((ways - 1).bit_length(), 2), parts.ROTATOR_BIT
+
+
+def feed_logic(shape: EngineShape) -> Iterator[Count]:
+    """What lies between the memories and the multipliers."""
+    rows, columns, number_format = shape.rows, shape.columns, shape.number_format
+    transposed = round_up(columns, rows) if number_format.shares_exponents else rows
+    line = max(transposed, columns)
+    yield parts.scaled_to(parts.TRANSPOSER_BANK, rows, transposed)
+    yield _rotator(rows, 2 * transposed * 32)  # into the transposer, and out of it
+    yield _rotator(line, line * number_format.bits)  # onto the tile's diagonals
+    # Three choices: tensors or state, transposed or not, and a gradient or a partial sum.
+    yield max(rows, columns) + transposed + columns, parts.CHOICE
+    # A gradient is read at the top of the pipeline, and waits for its adder at the bottom.
+    yield columns * ceil_div(shape.array_depth, parts.DELAY_CYCLES), parts.DELAY
+    if number_format.shares_exponents:
+        yield line * number_format.bits / 32, parts.CHOICE  # packed weights or a quantised line
+        yield line, parts.QUANTISER
+        yield line // shape.lanes + 1, parts.CHOICE  # a square's exponents, and its address
+
+
+def control_logic() -> list[Count]:
+    sums_tracks = 5
+    rewinding = LEVELS * (sums_tracks + 1)  # the sums cursor can go back to the start of its tile
+    return [cursor_logic(6), cursor_logic(sums_tracks), cursor_logic(5), (rewinding, parts.CHOICE)]

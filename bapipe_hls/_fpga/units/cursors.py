@@ -1,9 +1,10 @@
-"""Turns a primitive's loops into the engine's cursors."""
+"""Turns a primitive's loops into an instruction's nests, which the engine's cursors walk."""
 
 from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.isa import LEVELS, Loop, Loops, Track, points
+from bapipe_hls._fpga.units.parts import CURSOR_TRACK, Count
 from bapipe_hls._ir.primitive import Index, Primitive
 from bapipe_hls._ir.views import ceil_div, divisors
 
@@ -13,7 +14,11 @@ _FEWEST_USEFUL_ROWS = 32
 
 
 class Tracks:
-    """What each track follows, as an index of the primitive's loops."""
+    """The origins, limits and strides of an instruction's tracks.
+
+    `indices` says what each track follows, and `lengths` how many valid positions it has. The
+    primitive's padded axes take the two edge tracks.
+    """
 
     def __init__(
         self, primitive: Primitive, indices: Mapping[Track, Index], lengths: Mapping[Track, int]
@@ -42,7 +47,7 @@ class Tracks:
         return self._strides[loop][track]
 
     def nest(self, loops: Iterable[int], steps: Mapping[int, int]) -> list[Loop]:
-        """`loops` come outermost first, and go by their step at a time."""
+        """From the primitive's `loops`, outermost first. One in `steps` moves that far a trip."""
         return merged(
             Loop(
                 ceil_div(self.extents[loop], steps.get(loop, 1)),
@@ -68,7 +73,10 @@ def merged(loops: Iterable[Loop]) -> list[Loop]:
 
 
 def split_rows(loops: Loops, keeps_partials: bool) -> tuple[list[Loop], list[Loop]]:
-    """The inner loops that make a block, and the rest. Their order is kept."""
+    """The inner loops that make a block, and the rest, both in their old order.
+
+    A block that keeps partial results is cut to fit their memory.
+    """
     rows, rest = list(loops[:LEVELS]), list(loops[LEVELS:])
     if not keeps_partials:
         return rows, rest
@@ -90,3 +98,8 @@ def check_depth(note: str, *nests: Loops) -> None:
             f"A layer's {note} has more separate axes than the engine's loops can follow. "
             "Reshape its tensors to fewer axes."
         )
+
+
+def cursor_logic(tracks: int) -> Count:
+    """Of a cursor that moves that many tracks. Its trip counters cost as much as one more."""
+    return tracks + 1, CURSOR_TRACK

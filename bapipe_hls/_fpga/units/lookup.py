@@ -1,11 +1,15 @@
-"""Lookups, and their gradients, as instructions for the lookup unit."""
+"""The lookup unit, which runs embeddings and their gradients: instructions, cycles and logic."""
 
-from bapipe_hls._fpga.isa import Instruction, Track, Unit
-from bapipe_hls._fpga.units.cursors import Tracks, check_depth
+from bapipe_hls._fpga.isa import Instruction, Track, Unit, points
+from bapipe_hls._fpga.shape import LOOKUP_DEPTH
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.cursors import Tracks, check_depth, cursor_logic
+from bapipe_hls._fpga.units.parts import Count
 from bapipe_hls._ir.primitive import Primitive, along
 
 
 def lower_lookup(lookup: Primitive, lanes: int) -> Instruction:
+    """The outer nest walks the positions, and the rows nest walks the row that each one chooses."""
     (source, positions), out = lookup.inputs, lookup.out
     lane, chosen = out.lane_loop, len(lookup.extents) - 1
     assert lane is not None
@@ -30,3 +34,19 @@ def lower_lookup(lookup: Primitive, lanes: int) -> Instruction:
         pitch=tracks.stride(chosen, Track.OUT if lookup.adds_to_out else Track.A),
         padding_row_plus_one=0 if lookup.padding_row is None else lookup.padding_row + 1,
     )
+
+
+def lookup_cycles(instruction: Instruction) -> int:
+    """For each position, one pipeline reads it and another moves its row. Adding reads twice."""
+    row = points(instruction.rows) * (1 + instruction.in_place)
+    return points(instruction.outer) * (1 + row + 2 * LOOKUP_DEPTH)
+
+
+def lookup_logic(lanes: int) -> list[Count]:
+    return [
+        cursor_logic(4),
+        cursor_logic(4),
+        (lanes, parts.FLOAT_ADD),
+        (1, parts.LOOKUP_CONTROL),
+        (1, parts.INTEGER_MULTIPLY),
+    ]

@@ -1,6 +1,7 @@
-"""Counts on-chip memory in whole blocks.
+"""The on-chip memories: how each is banked, the blocks that it takes, and the logic of its ports.
 
-The functions also take arrays of sizes, so that the search can judge every range of layers at once.
+The functions that count blocks also take arrays of sizes, so that the planner's search can judge
+every range of layers at once.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,18 +11,21 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bapipe_hls._fpga.isa import ENTRY_WIDTHS, ActionRow, BurstRow, PhaseRow, rom_widths
+from bapipe_hls._fpga.isa import ENTRY_WIDTHS, ActionRow, BurstRow, PhaseRow, Unit, rom_widths
 from bapipe_hls._fpga.shape import EngineShape, Extras
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.parts import Count, scaled_to
 from bapipe_hls._resources import Resources
 
 Counts = NDArray[np.int64]
-Placement = Mapping[str, str]  # each memory's kind: "bram" or "uram"
+MemoryKinds = Mapping[str, str]  # "bram" or "uram", for each memory
+Placement = MemoryKinds
 
 _BRAM18_SHAPES = ((16384, 1), (8192, 2), (4096, 4), (2048, 9), (1024, 18), (512, 36))
 _URAM_DEPTH, _URAM_WIDTH = 4096, 72
 _LEAST_DEPTH = 16  # Vitis would make registers of less, and a dependence pragma cannot help those
-_LUT_ROM_DEPTH = 64
-_SERVICE_ACTIONS = 8
+_LUT_ROM_DEPTH = 64  # a table up to this long takes LUTs, and no block
+_SERVICE_ACTIONS = 8  # the rows of the action table that are no pass, such as load and update
 _PHASE_WIDTHS, _BURST_WIDTHS, _ACTION_WIDTHS = map(rom_widths, (PhaseRow, BurstRow, ActionRow))
 BANDS = ("fetched", "spilled")
 _Size = TypeVar("_Size", int, Counts)
@@ -33,7 +37,7 @@ class Tables(NamedTuple, Generic[_Size]):
     entries: _Size
     phases: _Size
     bursts: _Size  # of the reader's or the writer's, whichever is longer
-    passes: int  # rows of the action table, but for its services
+    passes: int  # rows of the action table that are passes over a micro-batch
 
 
 class Geometry(NamedTuple):
@@ -44,7 +48,7 @@ class Geometry(NamedTuple):
 
 
 def geometry(shape: EngineShape, memory: str, extras: Extras) -> Geometry:
-    """A band's values are counted in floats, and half a word of them is its word."""
+    """A band memory's words are half as wide as the others, since it may hold bf16 values."""
     if memory in BANDS:
         banks = 2 * shape.banks("tensors") if extras.uses_dram else 2
         return Geometry(banks, shape.lanes // 2, 16 * shape.lanes, copies=2)
@@ -102,7 +106,7 @@ def table_blocks(tables: Tables[_Size]) -> Counts:
 
 def placements(
     shape: EngineShape, sizes: Mapping[str, ArrayLike], roms: Counts, extras: Extras
-) -> Iterator[tuple[Placement, Blocks]]:
+) -> Iterator[tuple[MemoryKinds, Blocks]]:
     """Every way to put the memories in BRAM or URAM, with the blocks that the kernel then takes."""
     port_buffers = 2 * bram18_blocks(512, 32 * shape.beat_lanes)
     costs = {}
@@ -110,13 +114,44 @@ def placements(
         form = geometry(shape, memory, extras)
         # Partial results come back within the reuse distance, which leaves no time for URAM.
         bram_only = memory == "partials" or (memory in BANDS and not extras.uses_dram)
+        counters = {"bram": bram18_blocks} | ({} if bram_only else {"uram": uram_blocks})
         costs[memory] = {
             kind: form.banks * count(form.copies * bank_depth(form, values, kind), form.word_bits)
-            for kind, count in (("bram", bram18_blocks), ("uram", uram_blocks))[: 2 - bram_only]
+            for kind, count in counters.items()
         }
-    for kinds in product(*costs.values()):
-        placement = dict(zip(sizes, kinds, strict=True))
+    for choice in product(*costs.values()):
+        kinds = dict(zip(sizes, choice, strict=True))
         totals = {"bram": roms + port_buffers, "uram": np.zeros((), np.int64)}
-        for memory, kind in placement.items():
+        for memory, kind in kinds.items():
             totals[kind] = totals[kind] + costs[memory][kind]
-        yield placement, Blocks(np.asarray(totals["bram"]), np.asarray(totals["uram"]))
+        yield kinds, Blocks(np.asarray(totals["bram"]), np.asarray(totals["uram"]))
+
+
+def port_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+    """Each unit has its own multiplexers for each memory that it reads or writes."""
+    word, banks = shape.lanes, shape.banks("tensors")
+    array_lanes = max(shape.rows, shape.columns)
+    lookup_lanes = [word] if Unit.LOOKUP in extras.units else []
+    for lanes in [array_lanes, shape.vector_lanes, *lookup_lanes]:
+        yield scaled_to(parts.READ_LANE, banks, 2 * lanes)  # of the tensors and of the state
+        yield scaled_to(parts.WRITE_LANE, banks, 2 * banks * word)
+    # Partial sums start in the first bank, so nothing is rotated.
+    yield shape.columns + shape.vector_lanes, parts.READ_LANE[1]
+    yield shape.columns + shape.vector_lanes, parts.WRITE_LANE[1]
+    if shape.number_format.shares_exponents:  # the array reads and writes packed weights
+        of_a_float = shape.number_format.bits / 32
+        yield scaled_to(parts.READ_LANE, banks, array_lanes * of_a_float)
+        yield scaled_to(parts.WRITE_LANE, banks, banks * word * of_a_float)
+    if extras.uses_dram:
+        yield from _band_ports(array_lanes, shape.columns, banks, word)
+        yield from _band_ports(shape.vector_lanes, shape.vector_lanes, banks, word)
+        yield shape.columns, parts.ROUNDER
+    else:  # only messages pass through the bands, a word at a time
+        yield from _band_ports(word, word, 1, word)
+
+
+def _band_ports(read_lanes: int, written_lanes: int, words: int, lanes: int) -> Iterator[Count]:
+    """A band memory has two banks for each of the `words` that it can move in a cycle."""
+    yield scaled_to(parts.READ_LANE, 2 * words, read_lanes)
+    yield scaled_to(parts.WRITE_LANE, 2 * words, words * lanes)
+    yield read_lanes + written_lanes / 2, parts.CHOICE  # between bf16 and float32

@@ -1,27 +1,30 @@
-"""The cycle-level model: how long the engine takes over instructions and phases.
+"""The reader, the writer and the stream links: their cycles and their logic.
 
-A pipelined loop takes its iterations plus its depth. The checked emulation counts the same cycles
-by running the loops, and `bapipe verify` holds the two equal.
+The reader fetches bursts from DRAM into a band, and the writer spills a band to DRAM or to a link.
+A beat is what a port moves in one cycle.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bapipe_hls._fpga import shape as depths
+from bapipe_hls._fpga.shape import DRAM_LATENCY, MOVER_DEPTH, PHASE_DEPTH, EngineShape, Extras
 from bapipe_hls._fpga.units import parts
-from bapipe_hls._fpga.units.memories import bram18_blocks
+from bapipe_hls._fpga.units.memories import bram18_blocks, geometry
 from bapipe_hls._fpga.units.parts import Count, total
 from bapipe_hls._resources import Resources
 
+# ---- Cycles
+
 Cycles = TypeVar("Cycles", int, NDArray[np.int64])
-FULL_PACE = 256  # a beat in every cycle
+# A pace is the number of cycles that 256 beats take, which gives a bandwidth as a whole number.
+FULL_PACE = 256
 
 
 class Paces(NamedTuple):
-    """The cycles that 256 beats take: of the DRAM bank, and of each stream link that there is."""
+    """The pace of the stage's DRAM bank, and of each of its stream links."""
 
     dram: int = FULL_PACE
     to_next: int = FULL_PACE
@@ -29,13 +32,14 @@ class Paces(NamedTuple):
 
 
 def paced(beats: Cycles, pace: int) -> Cycles:
+    """The cycles that so many beats take at that pace."""
     return -(-beats * pace // FULL_PACE)
 
 
 def burst_cycles(beats: int, link_pace: int | None = None) -> int:
-    """To or from DRAM, or else onto a link."""
-    moving = beats + depths.DRAM_LATENCY if link_pace is None else paced(beats, link_pace)
-    return moving + depths.MOVER_DEPTH
+    """Of one burst to or from DRAM, or with `link_pace`, onto a link."""
+    moving = beats + DRAM_LATENCY if link_pace is None else paced(beats, link_pace)
+    return moving + MOVER_DEPTH
 
 
 class Mover(NamedTuple, Generic[Cycles]):
@@ -48,8 +52,11 @@ class Mover(NamedTuple, Generic[Cycles]):
 def phase_cycles(
     bands: Cycles, reader: Mover[Cycles], engine: Cycles, writer: Mover[Cycles], dram_pace: int
 ) -> Any:
-    """The three work on successive bands. A round lasts as long as the slowest of them, or as the
-    bank needs for both movers. The search passes arrays, with an entry for each phase."""
+    """The reader, the engine and the writer form a pipeline over the phase's bands.
+
+    Once it is full, each band takes as long as the slowest of the three, or as long as the DRAM
+    bank needs for both movers. The planner's search passes arrays, with an entry for each phase.
+    """
     reading, writing = (
         np.maximum(x.cycles, paced(x.dram_beats, dram_pace)) for x in (reader, writer)
     )
@@ -57,30 +64,45 @@ def phase_cycles(
     bank = paced(reader.dram_beats + writer.dram_beats, dram_pace)
     full = np.maximum(np.maximum(filling, draining), bank)
     between = np.where(bands == 1, engine, filling + (bands - 2) * full + draining)
-    return reading + between + writing + depths.PHASE_DEPTH
+    return reading + between + writing + PHASE_DEPTH
 
+
+# ---- Resources
 
 _LINK_LANES = 16
 _STAGE_ARGUMENTS, _RECEIVER_ARGUMENTS = 11, 6  # in 32-bit words
 
 
-def _beside_a_stage(counts: Iterable[Count], buffer_depths: Iterable[int]) -> Resources:
+def _link_resources(counts: Iterable[Count], buffer_depths: Iterable[int]) -> Resources:
     dsp, lut, _ = total(counts)
     return Resources(dsp, lut, sum(int(bram18_blocks(depth, 512)) for depth in buffer_depths), 0)
 
 
-def control_port(words: int) -> list[Count]:
-    """The reported one has a pointer, which is two words of arguments."""
+def _control_port(words: int) -> list[Count]:
+    """For that many words of arguments. The one in the Vitis report has two."""
     return [(1, parts.AXI_CONTROL), (words - 2, parts.ARGUMENT)]
 
 
+def dram_port_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+    # A port that is narrower than the one in the Vitis report is taken to shrink, down to 64 bits.
+    yield max(32 * shape.beat_lanes, 64) / parts.AXI_PORT_BITS, parts.AXI_PORT
+    yield from _control_port(_STAGE_ARGUMENTS)
+    # Each mover has one loop for the host's buffer and one for the stage's own, and each loop has
+    # its own way into the bands.
+    yield 4, parts.MOVER
+    band = geometry(shape, "fetched", extras)
+    lanes = max(shape.beat_lanes, band.word_values)
+    yield parts.scaled_to(parts.READ_LANE, band.banks, 2 * lanes)
+    yield 2 * lanes, parts.CHOICE  # the reader's data goes to every bank; only the enables differ
+
+
 # The writer's loop for its links, which chooses among at most four words of a band.
-SENDER = _beside_a_stage([(1, parts.MOVER), (_LINK_LANES, parts.READ_LANE[4])], [])
+SENDER = _link_resources([(1, parts.MOVER), (_LINK_LANES, parts.READ_LANE[4])], [])
 # A link's FIFO of 32 words, and a receiver kernel with its port's buffer.
-_RECEIVING = [(_LINK_LANES + 1, parts.DELAY), (1, parts.MOVER), *control_port(_RECEIVER_ARGUMENTS)]
-RECEIVER = _beside_a_stage([*_RECEIVING, (1, parts.AXI_PORT)], [512])
-NARROW_RECEIVER = _beside_a_stage(
+_RECEIVING = [(_LINK_LANES + 1, parts.DELAY), (1, parts.MOVER), *_control_port(_RECEIVER_ARGUMENTS)]
+RECEIVER = _link_resources([*_RECEIVING, (1, parts.AXI_PORT)], [512])
+NARROW_RECEIVER = _link_resources(
     [*_RECEIVING, (1 / 2, parts.AXI_PORT), (_LINK_LANES / 2, parts.CHOICE)], [512]
 )
 # One AuroraFlow core, with the FIFOs that its README gives for receiving and sending.
-AURORA = _beside_a_stage([(1, parts.AURORA_CORE)], [1024, 128])
+AURORA = _link_resources([(1, parts.AURORA_CORE)], [1024, 128])

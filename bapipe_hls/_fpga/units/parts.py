@@ -1,7 +1,7 @@
 """What each small part of a kernel costs. `docs/resources.md` gives the sources."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from bapipe_hls._ir.primitive import Op
@@ -31,8 +31,11 @@ TRANSPOSER_BANK = {  # by the array's rows
 }
 READ_LANE = {1: Cost(0, 33, 32), 2: Cost(0, 49, 32), 4: Cost(0, 66, 32)}  # by banks
 WRITE_LANE = {1: Cost(0, 32, 32), 2: Cost(0, 32, 32), 4: Cost(0, 65, 32)}
-CHOICE, DELAY, DELAY_CYCLES = Cost(0, 32, 32), Cost(0, 32, 0), 32  # of a float
-CURSOR_TRACK, LANE_SELECTS, ROUNDER = Cost(0, 290, 160), Cost(0, 273, 192), Cost(0, 7, 16)
+CHOICE = Cost(0, 32, 32)  # a multiplexer between two floats
+DELAY, DELAY_CYCLES = Cost(0, 32, 0), 32  # a shift register that delays a float by up to that long
+CURSOR_TRACK = Cost(0, 290, 160)  # one track's adders and registers in a cursor
+LANE_SELECTS = Cost(0, 273, 192)  # a vector lane's comparator and multiplexers
+ROUNDER = Cost(0, 7, 16)  # from float32 to bf16
 
 # Allowances, which no synthesis run has checked.
 FLOAT_CELL = Cost(0, 1, 64)  # INTEGER_MAC's enable and two registers, for 32 bits
@@ -49,7 +52,17 @@ NARROW = {
     Op.DROPOUT: Cost(14, 600, 700),
 }
 
-Count = tuple[float, Cost]
+Count = tuple[float, Cost]  # how many of a part; a 16-bit lane counts as half of a float's
+
+
+def float_adder(in_fabric: bool) -> Cost:
+    return FABRIC_ADD if in_fabric else FLOAT_ADD
+
+
+def scaled_to(costs: Mapping[int, Cost], size: int, count: float) -> Count:
+    """At the cost of the next size that was synthesised, or in proportion to the largest."""
+    known = min((known for known in costs if known >= size), default=max(costs))
+    return count * max(1, size / known), costs[known]
 
 
 def total(counts: Iterable[Count]) -> Cost:

@@ -1,4 +1,8 @@
-"""Maps, reductions and moves as instructions for the vector unit."""
+"""The vector unit, which runs maps, reductions and moves: its instructions, cycles and logic.
+
+A block is one walk of the rows nest. An operand that does not move within a block is read once for
+it, and a reduction keeps one partial result for each of its points.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,13 +18,18 @@ from bapipe_hls._fpga.isa import (
     Unit,
     points,
 )
-from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape
-from bapipe_hls._fpga.units.cursors import Tracks, check_depth, split_rows
-from bapipe_hls._ir.primitive import Access, Primitive, along
+from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape, Extras
+from bapipe_hls._fpga.units import parts
+from bapipe_hls._fpga.units.cursors import Tracks, check_depth, cursor_logic, split_rows
+from bapipe_hls._fpga.units.parts import Count
+from bapipe_hls._ir.primitive import Access, Op, Primitive, along
 from bapipe_hls._ir.views import Home
+
+# ---- Lowering
 
 
 def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
+    """Tries each way to cut the output's loops into blocks, and takes the quickest."""
     out, lane = primitive.out, primitive.out.lane_loop
     if not primitive.runs_in_lanes(lane):
         lane = None
@@ -56,7 +65,7 @@ def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
         _blocked(base, primitive, lane, rows, outer)
         for rows, outer in _blockings(kept, list(sources), in_order=lane is None)
     ]
-    best = min(candidates, key=lambda i: (len(i.outer) > LEVELS, vector_iterations(i)))
+    best = min(candidates, key=lambda i: (len(i.outer) > LEVELS, _iterations(i)))
     check_depth(primitive.note, best.outer, best.sums)
     return best
 
@@ -64,7 +73,8 @@ def lower_vector(primitive: Primitive, shape: EngineShape) -> Instruction:
 def _blockings(
     kept: list[Loop], sources: list[Track], in_order: bool
 ) -> Iterator[tuple[list[Loop], list[Loop]]]:
-    """All loops as one block; and for each operand, the block over which it can be held."""
+    """Pairs of rows and outer loops. The first has all loops in one block. Each of the others has
+    the block over which one operand stays the same."""
     yield kept, []
     for track in sources:
         still = [loop for loop in kept if loop.strides[track] == 0]
@@ -89,15 +99,19 @@ def _blocked(
     if not base.sums:
         return instruction
     distance = REUSE_DISTANCE + base.folds - 1  # the first fold reads, and the last writes
-    return replace(instruction, idle_cycles=max(0, distance - busy_block_cycles(instruction)))
+    return replace(instruction, idle_cycles=max(0, distance - _block_cycles(instruction)))
 
 
-def _point_cycles(reads: Sequence[Read], output: bool) -> int:
+# ---- Cycles
+
+
+def _point_cycles(reads: Sequence[Read], reads_output: bool) -> int:
+    """In a cycle it reads one operand from the fetched band, and one from its own memories."""
     fetched = sum(read.from_band for read in reads)
-    return max(fetched, len(reads) - fetched + output, 1)
+    return max(fetched, len(reads) - fetched + reads_output, 1)
 
 
-def busy_block_cycles(instruction: Instruction, reads_output: bool = False) -> int:
+def _block_cycles(instruction: Instruction, reads_output: bool = False) -> int:
     reads = [operand for operand in instruction.operands if isinstance(operand, Read)]
     each_point = _point_cycles([read for read in reads if read.each_point], reads_output)
     rows = points(instruction.rows)
@@ -105,9 +119,45 @@ def busy_block_cycles(instruction: Instruction, reads_output: bool = False) -> i
     return _point_cycles(reads, reads_output) + (rows - 1) * each_point + folding
 
 
-def vector_iterations(instruction: Instruction) -> int:
-    later = (points(instruction.sums) - 1) * (
-        busy_block_cycles(instruction) + instruction.idle_cycles
-    )
-    first = busy_block_cycles(instruction, instruction.in_place)
+def _iterations(instruction: Instruction) -> int:
+    later = (points(instruction.sums) - 1) * (_block_cycles(instruction) + instruction.idle_cycles)
+    first = _block_cycles(instruction, instruction.in_place)
     return points(instruction.outer) * (first + later)
+
+
+def vector_cycles(instruction: Instruction, extras: Extras) -> int:
+    return _iterations(instruction) + extras.vector_depth
+
+
+# ---- Resources
+
+
+def vector_partial_rows(instruction: Instruction) -> int:
+    return points(instruction.rows) if instruction.sums else 0
+
+
+def arithmetic_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+    computing = shape.vector_lanes // shape.vector_folds
+    yield computing, parts.FLOAT_MULTIPLY
+    yield computing, parts.float_adder(shape.vector_adders_in_fabric)
+    yield 2 * computing, parts.DELAY
+    yield computing, parts.LANE_SELECTS
+    # A lane without arithmetic still takes its operands, and four of them are chosen by fold.
+    yield (2 + 4) * (shape.vector_lanes - computing), parts.CHOICE
+    yield shape.vector_lanes, parts.ROUNDER
+    yield from _narrow_logic(extras)
+
+
+def _narrow_logic(extras: Extras) -> Iterator[Count]:
+    """The functions that exist once. Logistic and tanh share the exp and the divider."""
+    ops = set(extras.narrow_ops)
+    if extras.has_sigmoid:
+        ops |= {Op.EXP, Op.DIVIDE}
+        yield 1, parts.FLOAT_ADD
+    yield from ((1, cost) for op, cost in parts.NARROW.items() if op in ops)
+    if Op.TANH in ops:  # with its series for small arguments
+        yield from [(5, parts.FLOAT_ADD), (5, parts.FLOAT_MULTIPLY)]
+
+
+def control_logic() -> list[Count]:
+    return [cursor_logic(7)] * 3
