@@ -1,1 +1,1 @@
-"""Holds the generated C++ to the reference, the cycle model and the rules of synthesis."""
+"""`bapipe verify`, which checks a plan's kernels without AMD's tools. Start at `verify.py`."""

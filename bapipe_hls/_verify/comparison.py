@@ -1,4 +1,4 @@
-"""When two sets of tensors match."""
+"""One seeded training step that any devices can run, and how its results are compared."""
 
 import math
 from collections.abc import Sequence
@@ -54,13 +54,17 @@ class Outcome(NamedTuple):
 
 
 class Exercise(NamedTuple):
+    """A gradient, an update and a prediction, from given weights and data."""
+
     manifest: Manifest
     values: Tensors
     batch: Batch
 
     def on(self, devices: Sequence[Device], lead: Outcome | None = None) -> Outcome:
-        """Each part starts from the `lead`'s result of the part before, so that Adam and the
-        quantiser do not magnify its rounding."""
+        """Runs it. With `lead`, each of the three parts starts from that run's result.
+
+        Otherwise Adam and the quantisers would magnify the rounding of the part before.
+        """
         with closing(Pipeline(self.manifest, devices)) as pipeline:
             pipeline.load(self.values)
             report = pipeline.accumulate(self.batch, SEED)

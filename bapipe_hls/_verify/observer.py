@@ -1,4 +1,8 @@
-"""Records the values on which a checked kernel bases its choices."""
+"""Records the values on which a checked kernel bases its choices.
+
+A value that differs in its last bit may fall on the other side of a ReLU or of a rounding step. The
+reference is given these records, so that it makes the kernel's choice wherever the two are close.
+"""
 
 import math
 from collections import Counter
@@ -76,9 +80,9 @@ class Observer:
     def _peek(self, row: KernelAction, near: Buffer) -> Array | None:
         chip = self._program.chip
         if near in chip.bands:
-            first, halved = chip.bands[near]
-            floats = self._device.peek("spilled", first, near.size >> halved)
-            return from_halves(floats) if halved and floats is not None else floats
+            first, is_bf16 = chip.bands[near]
+            floats = self._device.peek("spilled", first, near.size >> is_bf16)
+            return from_halves(floats) if is_bf16 and floats is not None else floats
         space, address = chip.locate(row.name, near)
         stash = self._program.layout.chip.stash_address(row.micro_batch) * (space == Space.STASH)
         return self._device.peek("tensors", stash + address, near.size)

@@ -1,4 +1,8 @@
-"""Runs a step on both builds of the emulation and on the reference, on seeded values."""
+"""`bapipe verify`: runs a step of a design's kernels on seeded values, and checks it four ways.
+
+The checked emulation's results must match the NumPy reference, its cycles must equal the model's,
+the C++ must keep the rules of synthesis, and the fast emulation must give the same bits.
+"""
 
 import math
 import time
@@ -24,7 +28,7 @@ from bapipe_hls._planner.design import Design
 from bapipe_hls._verify.comparison import SEED, TOLERANCE, Exercise, Outcome, errors
 from bapipe_hls._verify.fast_build import fast_build_faults
 from bapipe_hls._verify.observer import Observer, deciding_buffers
-from bapipe_hls._verify.rules.checks import check_sources
+from bapipe_hls._verify.rules.checks import check_sources, require_libclang
 from bapipe_host.manifest import StageManifest
 from bapipe_host.packing import Array
 
@@ -54,10 +58,11 @@ class Verification:
 def verify(
     design: Design, micro_batches: int | None = None, kernels: Sequence[KernelSources] = ()
 ) -> Verification:
-    """`kernels` default to the design's own."""
+    """`kernels` default to the design's own. Tests pass others, with faults planted in them."""
     count = design.micro_batches if micro_batches is None else micro_batches
     if check_count("The number of micro-batches", count) > design.micro_batches:
         raise InputError(f"The plan has only {design.micro_batches} micro-batches, not {count}.")
+    require_libclang()
     kernels = kernels or kernel_sources(design)
     manifest = manifest_of(design, kernels)
     trial = trial_for(design, manifest, count * design.network.samples, SEED)
@@ -94,6 +99,8 @@ def verify(
 def _compare(
     design: Design, exercise: Exercise, found: Outcome, observations: Observations
 ) -> tuple[float, list[str], list[str]]:
+    """Returns the largest error of a gradient, the faults and the notes."""
+
     def reference(exact: bool) -> dict[str, Tensors]:
         devices = reference_devices(design.programs, exercise.manifest, exact, observations)
         return exercise.on(devices, found).results

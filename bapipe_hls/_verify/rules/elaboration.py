@@ -6,14 +6,83 @@ dropped. No operator is shared, and none is dropped for having no use.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bapipe_hls._verify.rules import values
-from bapipe_hls._verify.rules.outline import Outline, Outlines, picks_bank
-from bapipe_hls._verify.rules.pragmas import operator_of
-from bapipe_hls._verify.rules.tree import Function, Kind, Node, Place, Variable, Violation
-from bapipe_hls._verify.rules.values import Unknown, Value
+from bapipe_hls._verify.rules.source_rules import bound_operations, operator_of
+from bapipe_hls._verify.rules.tree import (
+    LOOPS,
+    Category,
+    Function,
+    Kind,
+    Node,
+    SourceLine,
+    Variable,
+    Violation,
+)
+from bapipe_hls._verify.rules.values import Unknown, Value, is_power_of_two, takes_one_adder
+
+# ---- What holds for a function whatever its arguments are
+
+
+class _Summary(NamedTuple):
+    changed: set[Variable]  # after they are given their first value
+    irregular: set[Node]  # loops whose body changes their counter
+    bound: dict[Node, str]  # the implementation that a bind_op gives an operation
+    costly: set[Node]  # code that may hold a loop, or an operator that is counted or checked
+
+
+class _Summaries(dict[Function, _Summary]):
+    def __missing__(self, function: Function) -> _Summary:
+        bound = {
+            operation: str(node.options.get("impl"))
+            for node in function.nodes
+            if node.is_pragma("bind_op")
+            for operation in bound_operations(node, function)
+        }
+        costly: set[Node] = set()
+        for node in reversed(function.nodes):  # children first
+            calls_costly = node.function and self[node.function].costly
+            if calls_costly or node in bound or _costs(node) or costly.intersection(node.children):
+                costly.add(node)
+        irregular = {
+            loop
+            for loop in function.nodes
+            if loop.kind is Kind.FOR
+            and set(_changed(loop.children[-1])).intersection(_changed(loop.children[2]))
+        }
+        self[function] = _Summary(set(_changed(function.body)), irregular, bound, costly)
+        return self[function]
+
+
+def _picks_bank(node: Node) -> bool:
+    """Whether it takes the last index of an array that has several."""
+    nested = node.kind is Kind.INDEX and node.children[0].uncast().kind is Kind.INDEX
+    return nested and node.type.category is not Category.ARRAY
+
+
+def _costs(node: Node) -> bool:
+    name = operator_of(node)
+    if name == "mul":
+        return not any(c.value is not None and takes_one_adder(c.value) for c in node.children)
+    if node.text in ("/", "%") and node.type.category is Category.INTEGER:
+        return not is_power_of_two(node.children[1].value or 0)
+    return name.startswith("f") or node.kind in LOOPS or _picks_bank(node)
+
+
+def _changed(node: Node, only_read: bool = False) -> Iterator[Variable]:
+    """A number that is merely read is under a cast, or is an arm of a choice that is."""
+    if node.kind is Kind.VARIABLE and node.variable and not only_read and not node.type.const:
+        yield node.variable
+    for child in node.children:
+        yield from _changed(
+            child, node.kind is Kind.CAST or (node.kind is Kind.CHOICE and only_read)
+        )
+
+
+# ---- One instance of a function for each call
 
 _DSP_INPUT_BITS = (18, 27)
 _MOST_ITERATIONS = 1 << 16
@@ -26,7 +95,9 @@ Exit = Kind | None  # how a statement is sure to end, if not by reaching its end
 class Hardware:
     # By bind_op's names, but that "mul" is too wide for one DSP and "mac" is not.
     operators: Counter[str] = field(default_factory=Counter)
-    units: Counter[Place] = field(default_factory=Counter)  # pipelines that do arithmetic on data
+    units: Counter[SourceLine] = field(
+        default_factory=Counter
+    )  # pipelines that do arithmetic on data
 
     def add(self, other: "Hardware") -> None:
         self.operators.update(other.operators)
@@ -35,7 +106,7 @@ class Hardware:
 
 @dataclass
 class _Frame:
-    outline: Outline
+    summary: _Summary
     pipelined: bool
     known: dict[Variable, Value] = field(default_factory=dict)
     returned: list[Value] = field(default_factory=list)
@@ -55,7 +126,7 @@ def elaborate(top: Function) -> tuple[Hardware, set[Violation]]:
 class _Builder:
     def __init__(self) -> None:
         self.violations: set[Violation] = set()
-        self._outlines = Outlines()
+        self._summaries = _Summaries()
         self._instances: dict[object, tuple[list[Value], Hardware]] = {}
         self._expressions: dict[Kind, Callable[[Node, _Frame], Value]] = {
             Kind.ASSIGN: self._assign,
@@ -79,9 +150,9 @@ class _Builder:
     ) -> tuple[list[Value], Hardware]:
         key = (function, arguments, pipelined)
         if key not in self._instances:
-            frame = _Frame(self._outlines[function], pipelined)
+            frame = _Frame(self._summaries[function], pipelined)
             for parameter, value in zip(function.parameters, arguments, strict=False):
-                if parameter not in frame.outline.changed:
+                if parameter not in frame.summary.changed:
                     frame.known[parameter] = value
             self._body(function.body, frame)
             self._instances[key] = frame.returned, frame.built
@@ -125,13 +196,13 @@ class _Builder:
 
     def _operate(self, node: Node, a: Value, b: Value, frame: _Frame) -> Value:
         result = values.binary(node.text, a, b, node.type)
-        if not isinstance(result, Unknown) or node not in frame.outline.costly:
+        if not isinstance(result, Unknown) or node not in frame.summary.costly:
             return result
         name = operator_of(node)
         if name == "mul" and not values.takes_one_adder(a) and not values.takes_one_adder(b):
             widths = zip(sorted(map(values.width, (a, b))), _DSP_INPUT_BITS, strict=True)
             self._count(node, "mac" if all(w <= most for w, most in widths) else "mul", frame)
-        elif name in ("add", "sub") and frame.outline.bound.get(node) == "dsp":
+        elif name in ("add", "sub") and frame.summary.bound.get(node) == "dsp":
             self._count(node, "mac", frame)
         elif name.startswith("f"):
             self._count(node, name, frame)
@@ -141,13 +212,13 @@ class _Builder:
         return result
 
     def _count(self, node: Node, name: str, frame: _Frame) -> None:
-        if frame.outline.bound.get(node) != "fabric":
+        if frame.summary.bound.get(node) != "fabric":
             frame.built.operators[name] += 1
 
     def _index(self, node: Node, frame: _Frame) -> Value:
         array, index = node.children
         self._run(array, frame)
-        if isinstance(self._value(index, frame), Unknown) and frame.pipelined and picks_bank(node):
+        if isinstance(self._value(index, frame), Unknown) and frame.pipelined and _picks_bank(node):
             text = "the last index picks a bank, so it must be constant once loops are unrolled"
             self.violations.add(node.breaks("pipeline", text))
         return values.unknown(node.type)
@@ -178,7 +249,7 @@ class _Builder:
         if node.kind in _EXITS:
             frame.returned += [self._value(child, frame) for child in node.children]
             return node.kind
-        if node in frame.outline.costly:
+        if node in frame.summary.costly:
             self._value(node, frame)
         return None
 
@@ -190,7 +261,7 @@ class _Builder:
 
     def _declare(self, node: Node, frame: _Frame) -> Exit:
         assert node.variable
-        if node.variable in frame.outline.changed or not node.type.is_number:
+        if node.variable in frame.summary.changed or not node.type.is_number:
             return self._block(node, frame)
         for initial in node.children:
             frame.known[node.variable] = self._value(initial, frame)
@@ -236,7 +307,7 @@ class _Builder:
             return False
         start, condition, step, body = loop.children
         counters = {n.variable: n.children[0] for n in start.walk() if n.variable and n.children}
-        if loop in frame.outline.irregular:
+        if loop in frame.summary.irregular:
             return False
         frame.known |= {counter: self._value(first, frame) for counter, first in counters.items()}
         for _ in range(_MOST_ITERATIONS):
@@ -254,7 +325,7 @@ class _Builder:
         """Of a loop or a function, either of which may be a pipeline."""
         if frame.pipelined or not (pragma := body.turns_on("pipeline")):
             return self._run(body, frame)
-        inner = _Frame(frame.outline, True, frame.known, frame.returned)
+        inner = _Frame(frame.summary, True, frame.known, frame.returned)
         leaves = self._run(body, inner)
         if inner.built.operators.keys() - {"mul"}:  # a wide multiplier serves addresses
             inner.built.units[pragma.locate()] += 1

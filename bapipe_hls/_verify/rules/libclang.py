@@ -1,4 +1,4 @@
-"""What libclang offers and its Python bindings leave out, and its types as ours."""
+"""The calls of libclang that its Python bindings leave out, and a converter for its types."""
 
 from collections.abc import Callable
 from ctypes import c_double, c_int, c_longlong, c_void_p
@@ -8,7 +8,7 @@ from typing import Any
 from clang import cindex
 from clang.cindex import Cursor, TypeKind
 
-from bapipe_hls._verify.rules.tree import Sort, Type
+from bapipe_hls._verify.rules.tree import Category, Type
 
 # In the order of CXBinaryOperatorKind and CXUnaryOperatorKind.
 _BINARY = (
@@ -19,15 +19,15 @@ _EVALUATED_INTEGER, _EVALUATED_FLOAT = 1, 2
 
 _SIGNED = {"CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG", "INT128", "ENUM"}
 _UNSIGNED = {"BOOL", "CHAR_U", "UCHAR", "USHORT", "UINT", "ULONG", "ULONGLONG", "UINT128"}
-_SORTS = {
-    **dict.fromkeys(_SIGNED | _UNSIGNED, Sort.INTEGER),
-    **dict.fromkeys(("DOUBLE", "LONGDOUBLE"), Sort.DOUBLE),
-    **dict.fromkeys(("LVALUEREFERENCE", "RVALUEREFERENCE"), Sort.REFERENCE),
-    **dict.fromkeys(("CONSTANTARRAY", "INCOMPLETEARRAY"), Sort.ARRAY),
-    "INVALID": Sort.VOID,
-    "VOID": Sort.VOID,
-    "FLOAT": Sort.FLOAT,
-    "POINTER": Sort.POINTER,
+_CATEGORIES = {
+    **dict.fromkeys(_SIGNED | _UNSIGNED, Category.INTEGER),
+    **dict.fromkeys(("DOUBLE", "LONGDOUBLE"), Category.DOUBLE),
+    **dict.fromkeys(("LVALUEREFERENCE", "RVALUEREFERENCE"), Category.REFERENCE),
+    **dict.fromkeys(("CONSTANTARRAY", "INCOMPLETEARRAY"), Category.ARRAY),
+    "INVALID": Category.VOID,
+    "VOID": Category.VOID,
+    "FLOAT": Category.FLOAT,
+    "POINTER": Category.POINTER,
 }
 
 
@@ -87,23 +87,30 @@ class Types:
         return self._known[address]
 
     def _convert(self, found: cindex.Type) -> Type:
-        sort, element = _SORTS.get(found.kind.name, Sort.OTHER), None
-        if sort in (Sort.POINTER, Sort.REFERENCE):
+        category, element = _CATEGORIES.get(found.kind.name, Category.OTHER), None
+        if category in (Category.POINTER, Category.REFERENCE):
             element = self(found.get_pointee())
-        elif sort is Sort.ARRAY:
+        elif category is Category.ARRAY:
             element = self(found.element_type)
         elif found.spelling.removeprefix("const ").startswith("hls::stream<"):
-            sort, element = Sort.STREAM, self(found.get_template_argument_type(0))
-        sized = found.kind == TypeKind.RECORD or sort in (Sort.INTEGER, Sort.FLOAT, Sort.DOUBLE)
+            category, element = Category.STREAM, self(found.get_template_argument_type(0))
+        sized = found.kind == TypeKind.RECORD or category in (
+            Category.INTEGER,
+            Category.FLOAT,
+            Category.DOUBLE,
+        )
         bits = 1 if found.kind == TypeKind.BOOL else 8 * found.get_size() if sized else 0
         fields = found.get_fields() if found.kind == TypeKind.RECORD else ()
         refers = any(map(self._refers, fields))
         signed = found.kind.name in _SIGNED
-        return Type(sort, bits, signed, found.is_const_qualified(), element, refers)
+        return Type(category, bits, signed, found.is_const_qualified(), element, refers)
 
     def _refers(self, field: Cursor) -> bool:
         """Does not convert what a field points to, which may be its own struct."""
         found = field.type.get_canonical()
         while found.kind == TypeKind.CONSTANTARRAY:
             found = found.element_type
-        return _SORTS.get(found.kind.name) in (Sort.POINTER, Sort.REFERENCE) or self(found).refers
+        return (
+            _CATEGORIES.get(found.kind.name) in (Category.POINTER, Category.REFERENCE)
+            or self(found).refers
+        )

@@ -1,111 +1,240 @@
-"""A pragma stands where it has an effect, and its operands suit it."""
+"""Reads HLS pragmas: how each is spelt, and a way to get it into the syntax tree.
 
-from collections.abc import Iterator
+A C++ compiler skips pragmas that it does not know. So `mark` rewrites each as a call on the same
+line. A call has a place in the syntax tree, and its names are looked up and its constants evaluated
+in each instance of a template.
+"""
 
-from bapipe_hls._verify.rules.tree import LOOPS, Function, Kind, Node, Sort, Violation
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
 
-_LOOP, _FUNCTION, _TOP = "a loop", "a function", "the top function"
-_HOMES = {
-    "dataflow": (_LOOP, _FUNCTION),
-    "function_instantiate": (_FUNCTION,),
-    "inline": (_FUNCTION,),
-    "interface": (_TOP,),
-    "loop_flatten": (_LOOP,),
-    "loop_tripcount": (_LOOP,),
-    "pipeline": (_LOOP, _FUNCTION),
-    "unroll": (_LOOP,),
+# ---- The common pragmas of UG1399, with the options of Vitis 2022.2
+
+
+class Takes(Enum):
+    NOTHING = auto()
+    NAME = auto()
+    INTEGER = auto()  # a C++ constant expression
+    VARIABLE = auto()
+
+
+class OneOf(NamedTuple):
+    words: str
+    bare: bool = False  # the word may stand without "option="
+
+
+class SpellingError(Exception):
+    pass
+
+
+class Pragma(NamedTuple):
+    name: str
+    options: dict[str, str]
+    expressions: dict[str, Takes]  # the options that the compiler has to resolve
+
+
+_Options = Mapping[str, Takes | OneOf]
+_FLAG, _NAME, _INTEGER = Takes.NOTHING, Takes.NAME, Takes.INTEGER
+_OF: _Options = {"variable!": Takes.VARIABLE}  # "!" marks an option that must be given
+_OFF: _Options = {"off": _FLAG}
+_SPLIT: _Options = {
+    **_OF,
+    "type": OneOf("block cyclic complete", bare=True),
+    "factor": _INTEGER,
+    "dim": _INTEGER,
 }
-_NAMING = ("variable", "port")
-_POSITIVE = ("ii", "factor", "distance", "limit", "depth")
-_IN_DSPS = {
-    **dict.fromkeys(("add", "sub", "mul"), ("dsp",)),
-    **dict.fromkeys(("fadd", "fsub"), ("fulldsp", "primitivedsp")),
-    "fmul": ("meddsp", "fulldsp", "maxdsp", "primitivedsp"),
+_PRAGMAS: Mapping[str, _Options] = {
+    "aggregate": {**_OF, "compact": OneOf("bit byte none auto", bare=True)},
+    "allocation": {
+        "type": OneOf("function operation", bare=True),
+        "instances!": _NAME,
+        "limit!": _INTEGER,
+    },
+    "array_partition": _SPLIT,
+    "array_reshape": _SPLIT,
+    "bind_op": {
+        **_OF,
+        "op!": OneOf("add sub mul fadd fsub fmul fdiv fexp flog fsqrt frsqrt frecip"),
+        "impl": OneOf("fabric dsp meddsp fulldsp maxdsp primitivedsp"),
+        "latency": _INTEGER,
+    },
+    "bind_storage": {
+        **_OF,
+        "type!": OneOf("fifo ram_1p ram_1wnr ram_2p ram_s2p ram_t2p rom_1p rom_2p rom_np"),
+        "impl": OneOf("auto bram bram_ecc lutram uram uram_ecc srl memory"),
+        "latency": _INTEGER,
+    },
+    "dataflow": {"disable_start_propagation": _FLAG},
+    "dependence": {
+        "variable": Takes.VARIABLE,
+        "class": OneOf("array pointer", bare=True),
+        "type": OneOf("inter intra", bare=True),
+        "direction": OneOf("raw war waw", bare=True),
+        "distance": _INTEGER,
+        "dependent": OneOf("true false", bare=True),
+    },
+    "disaggregate": _OF,
+    "expression_balance": _OFF,
+    "function_instantiate": _OF,
+    "inline": {**_OFF, "recursive": _FLAG},
+    "interface": {},
+    "latency": {"min": _INTEGER, "max": _INTEGER},
+    "loop_flatten": _OFF,
+    "loop_merge": {"force": _FLAG},
+    "loop_tripcount": {"min": _INTEGER, "max!": _INTEGER, "avg": _INTEGER},
+    "occurrence": {"cycle": _INTEGER},
+    "pipeline": {**_OFF, "ii": _INTEGER, "rewind": _FLAG, "style": OneOf("stp flp frp")},
+    "reset": {**_OF, **_OFF},
+    "stable": _OF,
+    "stream": {**_OF, "depth": _INTEGER, "type": OneOf("fifo pipo shared unsync")},
+    "unroll": {"factor": _INTEGER, "skip_exit_check": _FLAG},
 }
-_RESULTS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+# The modes that a kernel may have. What Vitis would otherwise choose by itself must be given.
+_INTERFACES: Mapping[str, _Options] = {
+    "m_axi": {
+        "bundle!": _NAME,
+        "offset!": OneOf("slave direct off"),
+        "depth!": _INTEGER,
+        "latency": _INTEGER,
+        "max_read_burst_length": _INTEGER,
+        "max_write_burst_length": _INTEGER,
+        "num_read_outstanding": _INTEGER,
+        "num_write_outstanding": _INTEGER,
+        "max_widen_bitwidth": _INTEGER,
+    },
+    "axis": {
+        "register": _FLAG,
+        "register_mode": OneOf("forward reverse both off", bare=True),
+        "depth": _INTEGER,
+    },
+    "s_axilite": {"bundle!": _NAME, "offset": _INTEGER},
+    "ap_ctrl_hs": {},
+    "ap_ctrl_chain": {},
+    "ap_ctrl_none": {},
+}
+_ANY_INTERFACE: _Options = {
+    "mode!": OneOf(" ".join(_INTERFACES), bare=True),
+    "port!": Takes.VARIABLE,
+    "name": _NAME,
+}
+_RETIRED = {
+    "resource": "bind_op or bind_storage",
+    "data_pack": "aggregate",
+    "enable_flush": "style=flp",
+}
 
 
-def check_pragmas(function: Function, is_top: bool) -> Iterator[Violation]:
-    homes = {node.children[-1]: {_LOOP} for node in function.nodes if node.kind in LOOPS}
-    homes[function.body] = {_FUNCTION, _TOP} if is_top else {_FUNCTION}
-    for parent in function.nodes:
-        for pragma in parent.children:
-            if pragma.kind is not Kind.PRAGMA:
-                continue
-            wanted = _HOMES.get(pragma.text)
-            faults = [*_operand_faults(pragma), *_meaning_faults(pragma, function)]
-            if parent.kind not in (Kind.BLOCK, Kind.CASE):
-                faults.append("must stand inside braces")
-            elif wanted and homes.get(parent, set()).isdisjoint(wanted):
-                faults.append(f"belongs directly in the body of {' or '.join(wanted)}")
-            yield from (pragma.breaks("pragma", f"{pragma.text} {fault}") for fault in faults)
+def parse_pragma(text: str) -> Pragma:
+    """`text` is what follows "#pragma HLS". Vitis ignores the case of all but C++ names."""
+    closed_up = re.sub(r"\s*([-+*/=])\s*", r"\1", text)
+    name, *words = re.findall(r"(?:\([^()]*\)|\S)+", closed_up) or [""]
+    name = name.lower()
+    if name not in _PRAGMAS:
+        raise _unknown(name, list(_PRAGMAS), "a known pragma")
+    table = _PRAGMAS[name] if name != "interface" else _interface_options(words)
+    known = {option.rstrip("!"): takes for option, takes in table.items()}
+    options: dict[str, str] = {}
+    for word in words:
+        option, value = _parse_option(name, word, known)
+        if option in options:
+            raise SpellingError(f"{name} gives {option} twice")
+        options[option] = value
+    for option in table:
+        if option.endswith("!") and option[:-1] not in options:
+            raise SpellingError(f"{name} needs {option[:-1]}=")
+    expressions: dict[str, Takes] = {
+        option: takes
+        for option, value in options.items()
+        for takes in (Takes.INTEGER, Takes.VARIABLE)
+        if known[option] is takes and (option, value) != ("port", "return")
+    }
+    return Pragma(name, options, expressions)
 
 
-def _operand_faults(pragma: Node) -> Iterator[str]:
-    for option in pragma.options:
-        operand = pragma.operand(option)
-        if operand is None:
-            continue
-        if option in _NAMING:
-            if operand.kind not in (Kind.VARIABLE, Kind.MEMBER):
-                yield f"needs a variable for {option}"
-        elif not isinstance(operand.value, int):
-            yield f"needs an integer constant for {option}"
-        elif option in _POSITIVE and operand.value < 1:
-            yield f"needs a positive {option}, not {operand.value}"
+def _interface_options(words: list[str]) -> _Options:
+    for word in words:
+        if (mode := word.lower().removeprefix("mode=")) in _INTERFACES:
+            return {**_ANY_INTERFACE, **_INTERFACES[mode]}
+    raise SpellingError(f"interface needs a mode, one of {', '.join(_INTERFACES)}")
 
 
-def _meaning_faults(pragma: Node, function: Function) -> Iterator[str]:
-    options, subject, dim = pragma.options, pragma.operand("variable"), pragma.operand("dim")
-    if subject and pragma.text in ("array_partition", "array_reshape"):
-        rank = sum(layer.sort in (Sort.ARRAY, Sort.POINTER) for layer in subject.type.layers())
-        if not rank:
-            yield "names what is not an array"
-        elif dim and not 0 <= (dim.value or 0) <= rank:
-            yield f"names dimension {dim.value} of an array that has {rank}"
-        if (options.get("type", "complete") == "complete") == ("factor" in options):
-            yield "takes a factor if, and only if, it is block or cyclic"
-    if pragma.text == "dependence":
-        if ("variable" in options) == ("class" in options):
-            yield "needs either a variable or a class"
-        if "distance" in options and options.get("dependent") != "true":
-            yield "has a distance, which only counts with dependent=true"
-    if pragma.text == "bind_op":
-        yield from _binding_faults(pragma, function)
+def _parse_option(name: str, word: str, known: _Options) -> tuple[str, str]:
+    option, equals, value = word.partition("=")
+    option = option.lower()
+    bare = {
+        choice: owner
+        for owner, takes in known.items()
+        if isinstance(takes, OneOf) and takes.bare
+        for choice in takes.words.split()
+    }
+    if option in bare and not equals:
+        return bare[option], option
+    if option not in known:
+        raise _unknown(option, [*known, *bare], f"an option of {name}")
+    takes = known[option]
+    if takes is Takes.NOTHING and equals:
+        raise SpellingError(f"{option} takes no value")
+    if takes is not Takes.NOTHING and not value:
+        raise SpellingError(f"{option} needs a value")
+    if not isinstance(takes, OneOf):
+        return option, value
+    if value.lower() not in takes.words.split():
+        raise _unknown(value, takes.words.split(), f"a value of {name}'s {option}")
+    return option, value.lower()
 
 
-def _binding_faults(pragma: Node, function: Function) -> Iterator[str]:
-    op, impl = str(pragma.options["op"]), pragma.options.get("impl", "fabric")
-    if not bound_operations(pragma, function):
-        yield f"names a variable that is never given the result of a {op}"
-    if impl != "fabric" and op in _IN_DSPS and impl not in _IN_DSPS[op]:
-        yield f"cannot build a {op} as {impl}"
+def _unknown(word: str, known: list[str], what: str) -> SpellingError:
+    if word in _RETIRED:
+        return SpellingError(f"{word} is retired; use {_RETIRED[word]}")
+    hint = "".join(f"; did you mean {match}?" for match in get_close_matches(word, known, 1))
+    return SpellingError(f"{word!r} is not {what}{hint}")
 
 
-def operator_of(node: Node) -> str:
-    """The name that bind_op has for what this node computes, if any."""
-    if node.function and node.function.from_library:
-        return {"expf": "fexp", "logf": "flog", "sqrtf": "fsqrt"}.get(node.function.name, "")
-    if node.kind not in (Kind.BINARY, Kind.ASSIGN) or not node.type.is_number:
-        return ""
-    name = next((name for name, sign in _RESULTS.items() if sign == node.text), "")
-    floats = any(child.type.sort is Sort.FLOAT for child in node.children)
-    return "f" * (floats and bool(name)) + name
+# ---- Pragmas as calls
+
+MARKER = "bapipe_pragma"
+PRELUDE = f"template <class... Operands> constexpr void {MARKER}(const Operands&...);\n"
+
+_STRING_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|(//[^\n]*|/\*.*?\*/)', re.DOTALL)
+_PRAGMA = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+HLS\b((?:\\\n|.)*)", re.MULTILINE)
 
 
-def bound_operations(pragma: Node, function: Function) -> list[Node]:
-    """A bind_op applies to the last operation before the value is stored in its variable."""
-    subject, results = pragma.operand("variable"), []
-    for node in function.nodes:
-        stores = node.kind is Kind.ASSIGN or (node.kind is Kind.DECLARE and node.children)
-        if subject and stores and _stored_in(node) == _stored_in(subject):
-            results.append(node if node.text else node.children[-1].uncast())
-    return [result for result in results if operator_of(result) == pragma.options["op"]]
+class Marked(NamedTuple):
+    text: bytes
+    pragmas: dict[int, Pragma]  # by line
+    misspelt: dict[int, str]
 
 
-def _stored_in(node: Node) -> object:
-    if node.kind is Kind.MEMBER and _stored_in(node.children[0]) is None:
-        return node.text
-    if node.variable:
-        return None if node.variable.name == "this" else node.variable
-    return _stored_in(node.children[0]) if node.children else node
+@lru_cache(maxsize=64)  # all stages have the same engine
+def mark(content: bytes) -> Marked:
+    pragmas: dict[int, Pragma] = {}
+    misspelt: dict[int, str] = {}
+    if b"pragma" not in content:
+        return Marked(content, pragmas, misspelt)
+
+    def without_comment(match: re.Match[str]) -> str:
+        return " " + _line_ends(match) if match[1] else match[0]
+
+    def as_call(match: re.Match[str]) -> str:
+        line = text.count("\n", 0, match.start()) + 1
+        try:
+            pragma = pragmas[line] = parse_pragma(match[1].replace("\\\n", " "))
+        except SpellingError as error:
+            misspelt[line] = str(error)
+            return _line_ends(match)
+        operands = ", ".join(
+            f"{'+' * (takes is Takes.INTEGER)}({pragma.options[option]})"
+            for option, takes in pragma.expressions.items()
+        )
+        return f"::{MARKER}({operands});{_line_ends(match)}"
+
+    text = _STRING_OR_COMMENT.sub(without_comment, content.decode("latin-1").replace("\r\n", "\n"))
+    return Marked(_PRAGMA.sub(as_call, text).encode("latin-1"), pragmas, misspelt)
+
+
+def _line_ends(match: re.Match[str]) -> str:
+    return "\n" * match[0].count("\n")

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     line: int
 
 
 class Violation(NamedTuple):
-    place: Place
+    place: SourceLine
     rule: str
     text: str
 
@@ -21,7 +21,7 @@ class Violation(NamedTuple):
         return f"{self.rule} at {self.place.file}:{self.place.line}: {self.text}"
 
 
-class Sort(Enum):
+class Category(Enum):
     VOID = auto()
     INTEGER = auto()
     FLOAT = auto()
@@ -35,7 +35,7 @@ class Sort(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Type:
-    sort: Sort
+    category: Category
     bits: int = 0
     signed: bool = False
     const: bool = False
@@ -46,16 +46,16 @@ class Type:
         """This type, its element, and so on down to the word that is stored."""
         return [self, *(self.element.layers() if self.element else ())]
 
-    def has(self, *sorts: Sort) -> bool:
-        return any(layer.sort in sorts for layer in self.layers())
+    def has(self, *categories: Category) -> bool:
+        return any(layer.category in categories for layer in self.layers())
 
     @property
     def is_indirect(self) -> bool:
-        return self.sort in (Sort.POINTER, Sort.REFERENCE)
+        return self.category in (Category.POINTER, Category.REFERENCE)
 
     @property
     def is_number(self) -> bool:
-        return self.sort in (Sort.INTEGER, Sort.FLOAT, Sort.DOUBLE)
+        return self.category in (Category.INTEGER, Category.FLOAT, Category.DOUBLE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Kind(Enum):
 class Node:
     kind: Kind
     type: Type
-    locate: Callable[[], Place]  # asking libclang is slow, and few nodes are ever asked
+    locate: Callable[[], SourceLine]  # asking libclang is slow, and few nodes are ever asked
     children: tuple["Node", ...] = ()
     text: str = ""
     value: int | float | None = None

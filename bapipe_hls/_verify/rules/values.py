@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from bapipe_hls._verify.rules.tree import Sort, Type
+from bapipe_hls._verify.rules.tree import Category, Type
 
 
 class Unknown(NamedTuple):
@@ -55,7 +55,7 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
 
 @lru_cache(maxsize=1024)
 def unknown(of: Type) -> Unknown:
-    if of.sort is not Sort.INTEGER:
+    if of.category is not Category.INTEGER:
         return Unknown(2**64 - 1, True)
     return Unknown(2 ** (of.bits - of.signed) - 1, of.signed)
 
@@ -63,9 +63,13 @@ def unknown(of: Type) -> Unknown:
 def cast(value: Value, to: Type) -> Value:
     if isinstance(value, Unknown):
         widest = unknown(to)
-        keeps = to.sort is Sort.INTEGER and value.mask <= widest.mask and value.signed <= to.signed
+        keeps = (
+            to.category is Category.INTEGER
+            and value.mask <= widest.mask
+            and value.signed <= to.signed
+        )
         return value if keeps else widest
-    if to.sort is not Sort.INTEGER:
+    if to.category is not Category.INTEGER:
         return float(value) if to.is_number else unknown(to)
     if to.bits == 1:
         return int(bool(value))
@@ -87,7 +91,7 @@ def binary(sign: str, a: Value, b: Value, result: Type) -> Value:
             return cast(_BINARY[sign](a, b), result)
         except (ArithmeticError, ValueError):  # undefined in C++, and so perhaps never reached
             return unknown(result)
-    if result.sort is Sort.INTEGER:
+    if result.category is Category.INTEGER:
         mask = -1
         if sign == "&":
             mask = _ones(a) & _ones(b)
@@ -104,7 +108,7 @@ def either(values: list[Value], result: Type) -> Value:
     """What is known of a value that is one of these."""
     if len(set(values)) == 1:
         return cast(values[0], result)
-    if not values or result.sort is not Sort.INTEGER:
+    if not values or result.category is not Category.INTEGER:
         return unknown(result)
     mask = 0
     for value in values:

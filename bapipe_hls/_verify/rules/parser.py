@@ -1,17 +1,155 @@
-"""Copies from libclang every function that the top function can reach."""
+"""Parses the `__SYNTHESIS__` branch of a kernel's sources into the tree of `tree.py`.
 
+No header of this machine is read: templates/stand_ins has the few that a kernel may include. So
+the result is the same everywhere, and no compiler has to be installed.
+"""
+
+import os
+import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from importlib import resources
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from clang.cindex import Cursor, CursorKind, SourceLocation
+from clang.cindex import Cursor, CursorKind, Diagnostic, Index, SourceLocation, TranslationUnit
 
 from bapipe_hls._verify.rules import libclang
-from bapipe_hls._verify.rules.declarations import Declarations, why_not_callable
-from bapipe_hls._verify.rules.markers import MARKER, Marked
-from bapipe_hls._verify.rules.tree import Function, Kind, Node, Place, Sort
+from bapipe_hls._verify.rules.pragmas import MARKER, PRELUDE, Marked, mark
+from bapipe_hls._verify.rules.tree import (
+    Category,
+    Function,
+    Kind,
+    Node,
+    SourceLine,
+    Type,
+    Variable,
+    Violation,
+)
 
-LIBRARY = "stand_ins"  # the folder of the headers that stand in for the system's
+# ---- Running libclang
+
+_LIBRARY = "stand_ins"  # the folder of the headers that stand in for the system's
+_FLAGS = (
+    *("-x", "c++", "-std=c++14", "--target=x86_64-linux-gnu", "-D__SYNTHESIS__", "-nostdinc"),
+    *("-Wno-everything", "-Werror=unknown-pragmas", "-Werror=vla", "-ferror-limit=0"),
+)
+
+
+def parse(
+    files: Mapping[str, bytes], source: str, top: str
+) -> tuple[Function | None, list[Violation]]:
+    """The function is None if the sources do not compile."""
+    marked = {name: mark(content) for name, content in (_stand_ins() | dict(files)).items()}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in marked.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(file.text)
+        library = Path(folder, _LIBRARY)
+        flags = [*_FLAGS, "-isystem", str(library), "-include", str(library / "prelude.h")]
+        unit = Index.create().parse(str(Path(folder, source)), flags)
+
+    def line_of(location: SourceLocation) -> SourceLine:
+        name = os.path.relpath(location.file.name, folder) if location.file else source
+        return SourceLine(name, location.line)
+
+    included = {source, *(os.path.relpath(i.include.name, folder) for i in unit.get_includes())}
+    found = [
+        Violation(SourceLine(name, line), "pragma", text)
+        for name in included & marked.keys()
+        for line, text in marked[name].misspelt.items()
+    ]
+    errors = [
+        _explain(line_of(diagnostic.location), diagnostic, marked)
+        for diagnostic in unit.diagnostics
+        if diagnostic.severity >= Diagnostic.Error
+    ]
+    if errors:
+        return None, found + errors
+    definition = next((c for c in _definitions(unit) if c.spelling == top), None)
+    if definition is None:
+        return None, [
+            *found,
+            Violation(SourceLine(source, 1), "compilation", f"{top} is not defined"),
+        ]
+    return _Reader(line_of, marked).read(definition), found
+
+
+def _stand_ins() -> dict[str, bytes]:
+    folder = resources.files("bapipe_hls.templates") / "stand_ins"
+    headers = {f"{_LIBRARY}/{file.name}": file.read_bytes() for file in folder.iterdir()}
+    return headers | {f"{_LIBRARY}/prelude.h": PRELUDE.encode()}
+
+
+def _explain(place: SourceLine, diagnostic: Diagnostic, marked: Mapping[str, Marked]) -> Violation:
+    if diagnostic.option == "-Wunknown-pragmas":
+        return Violation(place, "pragma", 'an HLS pragma is a line that starts "#pragma HLS"')
+    if place.file in marked and place.line in marked[place.file].pragmas:
+        text = "it must stand in a function, and name what is in scope there"
+        return Violation(place, "pragma", f"{text} ({diagnostic.spelling})")
+    if header := re.match(r"'(.*)' file not found", diagnostic.spelling):
+        allowed = ", ".join(sorted(Path(n).name for n in _stand_ins() if "prelude" not in n))
+        text = f"{header[1]} is neither a file of the kernel nor one of {allowed}"
+        return Violation(place, "language", text)
+    return Violation(place, "compilation", diagnostic.spelling)
+
+
+def _definitions(unit: TranslationUnit) -> Iterator[Cursor]:
+    for outer in unit.cursor.get_children():
+        for cursor in outer.get_children() if outer.kind == CursorKind.LINKAGE_SPEC else [outer]:
+            if cursor.kind == CursorKind.FUNCTION_DECL and cursor.is_definition():
+                yield cursor
+
+
+# ---- The variables and functions of one translation unit, each made once
+
+
+class _Declarations:
+    def __init__(self, types: libclang.Types, empty_body: Callable[[Cursor], Node]):
+        self._types, self._empty_body = types, empty_body
+        self._variables: dict[int, Variable] = {}
+        self._functions: dict[int, Function] = {}
+        self.unread: list[tuple[Function, Cursor]] = []  # their bodies are still empty
+
+    def variable(self, cursor: Cursor) -> Variable:
+        key = libclang.identity(cursor)
+        if key not in self._variables:
+            found = self._types(cursor.type)
+            if cursor.kind == CursorKind.PARM_DECL and found.category is Category.ARRAY:
+                found = replace(found, category=Category.POINTER)
+            is_field = cursor.kind == CursorKind.FIELD_DECL
+            static = libclang.is_static(cursor)
+            self._variables[key] = Variable(cursor.spelling, found, static, is_field)
+        return self._variables[key]
+
+    def function(self, cursor: Cursor) -> Function:
+        key = libclang.identity(cursor)
+        if key not in self._functions:
+            parameters = [self.variable(argument) for argument in cursor.get_arguments()]
+            if cursor.kind != CursorKind.FUNCTION_DECL and not cursor.is_static_method():
+                owner = self._types(cursor.semantic_parent.type)
+                parameters.insert(0, Variable("this", Type(Category.POINTER, element=owner)))
+            from_library = cursor.location.is_in_system_header
+            function = Function(cursor.spelling, parameters, self._empty_body(cursor), from_library)
+            self._functions[key] = function
+            self.unread.append((function, cursor))
+        return self._functions[key]
+
+
+def _why_not_callable(callee: Cursor) -> str:
+    if callee.kind in (CursorKind.VAR_DECL, CursorKind.PARM_DECL, CursorKind.FIELD_DECL):
+        return "Vitis has no pointers to functions"
+    if callee.is_virtual_method():
+        return f"{callee.spelling} is virtual"
+    if not callee.is_definition() and not callee.location.is_in_system_header:
+        return f"{callee.spelling} has no body to synthesise"
+    return ""
+
+
+# ---- Copying every function that the top function can reach
+
 
 _PLAIN = {
     "ARRAY_SUBSCRIPT_EXPR": Kind.INDEX,
@@ -37,11 +175,13 @@ _REFUSED = {
 _FOLDED = (Kind.CAST, Kind.UNARY, Kind.BINARY, Kind.CHOICE, Kind.CALL)
 
 
-class Reader:
-    def __init__(self, place_of: Callable[[SourceLocation], Place], files: Mapping[str, Marked]):
-        self._place_of, self._files = place_of, files
+class _Reader:
+    def __init__(
+        self, line_of: Callable[[SourceLocation], SourceLine], files: Mapping[str, Marked]
+    ):
+        self._line_of, self._files = line_of, files
         self._types = libclang.Types()
-        self._declared = Declarations(self._types, lambda cursor: self._make(Kind.BLOCK, cursor))
+        self._declared = _Declarations(self._types, lambda cursor: self._make(Kind.BLOCK, cursor))
         self._current: Function
         self._readers: dict[str, Callable[[Cursor], Node]] = {
             **dict.fromkeys(_PLAIN, self._plain),
@@ -91,7 +231,7 @@ class Reader:
 
     def _make(self, kind: Kind, cursor: Cursor, *children: Node, **fields: Any) -> Node:
         found = self._types(cursor.type)
-        return Node(kind, found, lambda: self._place_of(cursor.location), children, **fields)
+        return Node(kind, found, lambda: self._line_of(cursor.location), children, **fields)
 
     def _node(self, cursor: Cursor) -> Node:
         name = cursor.kind.name
@@ -101,7 +241,9 @@ class Reader:
             return self._make(Kind.REFUSED, cursor, text=text)
         node = self._readers[name](cursor)
         if node.kind in _FOLDED and all(child.kind is Kind.CONSTANT for child in node.children):
-            exact = all(part.type.sort is not Sort.DOUBLE for part in (node, *node.children))
+            exact = all(
+                part.type.category is not Category.DOUBLE for part in (node, *node.children)
+            )
             return (exact and self._constant(cursor)) or node
         return node
 
@@ -124,7 +266,11 @@ class Reader:
         if not code:
             return self._leaf(cursor)
         operand = self._node(code[-1])
-        return operand if operand.type.sort is Sort.VOID else self._make(Kind.CAST, cursor, operand)
+        return (
+            operand
+            if operand.type.category is Category.VOID
+            else self._make(Kind.CAST, cursor, operand)
+        )
 
     def _own_object(self, cursor: Cursor) -> Node:
         this = self._current.parameters[0]
@@ -195,7 +341,7 @@ class Reader:
         if callee.is_default_method():
             return self._make(Kind.ASSIGN, cursor, *arguments)
         callee = callee.get_definition() or callee
-        if text := why_not_callable(callee):
+        if text := _why_not_callable(callee):
             return self._make(Kind.REFUSED, cursor, text=text)
         function = self._declared.function(callee)
         if callee.kind == CursorKind.CONSTRUCTOR:
@@ -205,7 +351,7 @@ class Reader:
         return self._make(Kind.CALL, cursor, *arguments, function=function)
 
     def _pragma(self, cursor: Cursor, operands: list[Node]) -> Node:
-        file, line = self._place_of(cursor.location)
+        file, line = self._line_of(cursor.location)
         pragma = self._files[file].pragmas[line]
         options = {**pragma.options, **dict(zip(pragma.expressions, operands, strict=True))}
         return self._make(Kind.PRAGMA, cursor, text=pragma.name, options=options)
