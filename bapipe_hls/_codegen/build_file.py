@@ -31,11 +31,13 @@ def hls_project(stage: str, top: str) -> str:
 class StageBuild(Table):
     kernel: Annotated[str, Field(pattern=r"^stage_[0-9]+$")]
     receivers: NonNegativeInt
-    # Those in its region. A cramped region's receivers go to the next, and are counted there.
+    # The receivers in its region. A small region's go to the next one, and are counted there.
     receivers_beside: NonNegativeInt
-    estimate: Resources  # with those
+    estimate: Resources  # including those receivers
     budget: Resources
-    loop_depths: dict[str, PositiveInt | None]  # the loops that ask for II=1, and their model
+    loop_depths: dict[
+        str, PositiveInt | None
+    ]  # the loops that ask for II=1, and their modelled depth
     testbench_cycles: NonNegativeInt | None  # None if it has no golden vectors
     # Co-simulation gives each pointer a memory of its own, so a fetch would miss what was spilled.
     spills: bool = False
@@ -61,7 +63,10 @@ class StageBuild(Table):
         return {self.kernel: 1} | receiver
 
     def units_in_region(self, before: "StageBuild | None") -> list[str]:
-        """The top function of each. Guests are receivers of the stage `before` it on its board."""
+        """The top function of each compute unit in its region.
+
+        They may include the receivers of the stage `before` it on its board.
+        """
         own = self.receivers if self.receivers <= self.receivers_beside else 0
         guests = [receiver_kernel(before.kernel)] * (self.receivers_beside - own) if before else []
         return [self.kernel, *[receiver_kernel(self.kernel)] * own, *guests]

@@ -1,4 +1,4 @@
-"""Writes a project into a folder without losing anything of the user's."""
+"""Writes a project into a folder, and never over a file that the user wrote or edited."""
 
 import hashlib
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Seeded random weights and data. RandomState gives the same numbers in every NumPy release."""
+"""Seeded random weights and data, and the golden vectors that the reference computes from them.
+
+Each stage's testbench replays those vectors. RandomState is used because it gives the same numbers
+in every NumPy release.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -55,8 +59,8 @@ def random_batch(graph: Graph, loss: Loss, count: int, seed: int, positive: bool
     return Batch(inputs, floats(loss.target_shape))
 
 
-# These are undefined or overflow for some values.
-_PARTIAL = (
+# These operators are undefined, or overflow, for some values.
+_LIMITED_DOMAIN = (
     "Div",
     "ExactDiv",
     "Exp",
@@ -78,12 +82,15 @@ class Trial(NamedTuple):
 
 
 def trial_for(design: Design, manifest: Manifest, count: int, seed: int) -> Trial:
-    """Random ones. If those leave a function's domain: positive data, then the file's weights."""
+    """Random weights and data on which the model stays finite, if there are any.
+
+    It tries any data, then positive data, and then positive data with the file's own weights.
+    """
     graph = design.network.graph
     loss = LOSSES[design.network.recipe.loss](graph)
     first = Trial(random_values(graph, seed), random_batch(graph, loss, count, seed))
     operations = (layer.operation for layer in graph.layers)
-    if not any(isinstance(x, ops.Map) and x.function in _PARTIAL for x in operations):
+    if not any(isinstance(x, ops.Map) and x.function in _LIMITED_DOMAIN for x in operations):
         return first
     positive = random_batch(graph, loss, count, seed, positive=True)
     options = (first, Trial(first.values, positive), Trial(graph.values(), positive))
@@ -116,8 +123,8 @@ class Call:
     incoming: list[Array] = field(default_factory=list)
     expected: list[Array] = field(default_factory=list)  # a tensor each
     awaits: Awaits = Awaits.NOTHING
-    streamed: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # to the receiver,
-    inbox: int = 0  # which puts it at this beat
+    streamed: Array = field(default_factory=lambda: np.zeros(0, np.float32))  # to the receiver
+    inbox: int = 0  # the beat at which the receiver puts that
     out_place: Place = Place.HOST
 
     @property
@@ -126,6 +133,8 @@ class Call:
 
 
 class _Recorder:
+    """A reference device that notes what goes in and out, as the calls of a testbench."""
+
     def __init__(self, program: Program, manifest: StageManifest, device: ReferenceDevice) -> None:
         self.calls: list[Call] = []
         self._layout, self._manifest, self._device = program.layout, manifest, device
@@ -177,6 +186,7 @@ def _tensor_starts(message: Message, state: State) -> list[int]:
 
 
 def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
+    """For each stage, a prediction and a step on one micro-batch. A large model gets none."""
     network = design.network
     macs = network.samples * sum(layer.macs for layer in network.graph.layers)
     if macs > _MOST_MACS or sum(x.layout.state.size for x in design.programs) > _MOST_STATE_VALUES:
@@ -186,7 +196,7 @@ def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
     values, batch, _ = trial_for(design, manifest, network.samples, SEED)
     # A replica's first micro-batch is not the batch's first, so the samples repeat throughout.
     repeated = batch[
-        np.arange(manifest.batch if design.stages[0].share else len(batch)) % len(batch)
+        np.arange(manifest.batch if design.placement.has_replicas else len(batch)) % len(batch)
     ]
     stages = [
         replace(x, schedule=[a for a in x.schedule if a.micro_batch == x.schedule[0].micro_batch])

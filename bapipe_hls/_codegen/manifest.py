@@ -1,4 +1,7 @@
-"""Describes a design to the host."""
+"""Builds the manifest, which tells the host how to drive a design's kernels.
+
+`bapipe_host.manifest` defines its format.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,21 +13,22 @@ from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._graph.graph import Port
 from bapipe_hls._ir.views import Buffer, View
 from bapipe_hls._planner.design import Design
+from bapipe_hls._schedules.placement import Placement
 from bapipe_host import manifest as host
 
 
 def manifest_of(design: Design, sources: Sequence[KernelSources]) -> host.Manifest:
     recipe = design.network.recipe
     return host.Manifest(
-        recipe.batch,
-        design.micro_batches,
-        design.schedule,
-        recipe.precision,
-        recipe.optimizer,
-        recipe.loss,
-        design.network.lanes,
-        _ports(design),
-        [_stage(design, index, kernel) for index, kernel in enumerate(sources)],
+        batch=recipe.batch,
+        micro_batches=design.micro_batches,
+        schedule=design.schedule_name,
+        precision=recipe.precision,
+        optimizer=recipe.optimizer,
+        loss=recipe.loss,
+        lanes=design.network.lanes,
+        ports=_ports(design),
+        stages=[_stage(design, index, kernel) for index, kernel in enumerate(sources)],
         files={},
         batchnorm=_batchnorm_port(design),
     )
@@ -36,11 +40,11 @@ def _batchnorm_port(design: Design) -> host.BatchNormPort | None:
         return None
     offsets = design.kernels[0].program.layout.mail["forward"].from_host.offsets
     unread = host.TensorLayout(0, [0], [1])
-    placement = _placement(shares, offsets) if shares and shares.buffer in offsets else unread
+    placement = _tensor_layout(shares, offsets) if shares and shares.buffer in offsets else unread
     return host.BatchNormPort(placement, network.graph.needs_pairs)
 
 
-def _placement(view: View, offsets: Mapping[Buffer, int]) -> host.TensorLayout:
+def _tensor_layout(view: View, offsets: Mapping[Buffer, int]) -> host.TensorLayout:
     return host.TensorLayout(
         offsets[view.buffer] + view.offset, list(view.shape), list(view.strides)
     )
@@ -53,28 +57,28 @@ def _ports(design: Design) -> host.Ports:
     def as_data(view: View, port: Port, message: Message) -> host.TensorLayout:
         squeezed = view.reshaped((view.shape[0], *port.data_shape), network.lanes)
         assert squeezed
-        return _placement(squeezed, message.offsets)
+        return _tensor_layout(squeezed, message.offsets)
 
-    def placed(way: Pass, routine: str) -> dict[str, host.TensorLayout]:
-        ports, received = network.graph.inputs, first[routine].from_host
-        return {
-            name: replace(
-                _placement(view, received.offsets),
-                windows=[x.stride, x.dilation, x.pad_before],
-                bf16=view.buffer in network.tier.bf16,
-            )
-            if (x := way.windows.get(name))
-            else as_data(view, ports[name], received)
-            for name, view in way.inputs.items()
-        }
+    def inputs(way: Pass, routine: str) -> dict[str, host.TensorLayout]:
+        received, found = first[routine].from_host, {}
+        for name, view in way.inputs.items():
+            if window := way.windows.get(name):  # the host sends a first convolution's taps
+                found[name] = replace(
+                    _tensor_layout(view, received.offsets),
+                    windows=[window.stride, window.dilation, window.pad_before],
+                    bf16=view.buffer in network.tier.bf16,
+                )
+            else:
+                found[name] = as_data(view, network.graph.inputs[name], received)
+        return found
 
     labelled = last["forward"].from_host.offsets
     return host.Ports(
-        placed(network.training, "forward"),
-        _placement(network.targets, labelled),
-        _placement(network.target_weights, labelled),
-        placed(network.prediction, "predict"),
-        as_data(network.prediction.output, network.graph.output, last["predict"].out),
+        training_inputs=inputs(network.training, "forward"),
+        targets=_tensor_layout(network.targets, labelled),
+        target_weights=_tensor_layout(network.target_weights, labelled),
+        prediction_inputs=inputs(network.prediction, "predict"),
+        prediction=as_data(network.prediction.output, network.graph.output, last["predict"].out),
     )
 
 
@@ -82,38 +86,48 @@ def _stage(design: Design, index: int, sources: KernelSources) -> host.StageMani
     stage, layout = design.stages[index], design.kernels[index].program.layout
     constants = design.network.store.constants
     return host.StageManifest(
-        sources.name,
-        digest_of(sources.files),
-        stage.site.device.name,
-        stage.site.position,
-        stage.site.region,
-        design.network.graph.layer_names(stage.layers),
-        layout.dram_size,
-        stage.shape.beat_lanes,
-        _receivers(layout, index),
-        sources.actions,
-        [host.ScheduledAction(kind.value, m) for kind, m, _ in design.action_lists[index]],
-        [copy for b in layout.state.members if b not in constants for copy in _copies(layout, b)],
-        [
-            host.Constant(_placement(view, layout.state.offsets), values.ravel().tolist())
+        kernel=sources.name,
+        digest=digest_of(sources.files),
+        device=stage.site.device.name,
+        board=stage.site.position,
+        region=stage.site.region,
+        layers=design.network.graph.layer_names(stage.layers),
+        dram_values=layout.dram_size,
+        beat_values=stage.shape.beat_lanes,
+        receivers=_receivers(layout, design.placement, index),
+        actions=sources.actions,
+        schedule=[
+            host.ScheduledAction(x.kind.value, x.micro_batch) for x in design.action_lists[index]
+        ],
+        parameters=[
+            copy for b in layout.state.members if b not in constants for copy in _copies(layout, b)
+        ],
+        constants=[
+            host.Constant(_tensor_layout(view, layout.state.offsets), values.ravel().tolist())
             for view, values in (constants[b] for b in layout.state.members if b in constants)
         ],
     )
 
 
-def _receivers(layout: Layout, index: int) -> list[host.Receiver]:
-    ways = (("activations", -1, ("forward", "predict")), ("gradients", 1, ("backward",)))
-    return [
-        host.Receiver(
-            f"stage_{index}_{name}",
-            index + step,
-            layout.inbox_address(0) + layout.inbox_starts[routines[0]],
-            layout.inbox_starts["end"],
-            {routine: layout.mail[routine].inbox.size for routine in routines},
+def _receivers(layout: Layout, placement: Placement, index: int) -> list[host.Receiver]:
+    """One for each stream link that leads to the stage."""
+
+    def receiver(carries: str, senders: list[int], routines: Sequence[str]) -> host.Receiver:
+        (sender,) = senders
+        return host.Receiver(
+            name=f"stage_{index}_{carries}",
+            sender=sender,
+            offset=layout.inbox_address(0) + layout.inbox_starts[routines[0]],
+            pitch=layout.inbox_starts["end"],
+            values={routine: layout.mail[routine].inbox.size for routine in routines},
         )
-        for (name, step, routines), exists in zip(ways, layout.streams, strict=True)
-        if exists
-    ]
+
+    receivers = []
+    if layout.streams.before:
+        receivers.append(receiver("activations", placement.upstream(index), ["forward", "predict"]))
+    if layout.streams.after:
+        receivers.append(receiver("gradients", placement.downstream(index), ["backward"]))
+    return receivers
 
 
 def _copies(layout: Layout, buffer: Buffer) -> list[host.ParameterCopy]:
@@ -125,7 +139,7 @@ def _copies(layout: Layout, buffer: Buffer) -> list[host.ParameterCopy]:
             network.graph.parameters[part.name].role.value,
             list(part.shape),
             [host.Rearrangement(kind, list(by)) for kind, by in part.steps],
-            _placement(copy.view, layout.state.offsets),
+            _tensor_layout(copy.view, layout.state.offsets),
             momenta.get(part.name, 1.0),
         )
         for part in copy.weight.parts

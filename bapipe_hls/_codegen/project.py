@@ -1,4 +1,4 @@
-"""The whole project of a plan."""
+"""`generate`: puts together every file of a plan's project."""
 
 import hashlib
 import re
@@ -7,19 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from bapipe_hls._codegen import golden
-from bapipe_hls._codegen.agent import agent_source
+from bapipe_hls._codegen.agent import agent_archive
 from bapipe_hls._codegen.build_file import BUILD_FILE, BoardBuild, BuildFile, StageBuild
 from bapipe_hls._codegen.folder import MANIFEST, write_project
 from bapipe_hls._codegen.golden import Call
+from bapipe_hls._codegen.listing import LISTING, listing
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import Files, KernelSources, kernel_sources, render
-from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._codegen.wiring import Wiring, board_scripts, stage_scripts, wire
 from bapipe_hls._files import PathLike
 from bapipe_hls._fpga import shape as depths
 from bapipe_hls._fpga.isa import Place
 from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.plan import Plan, checked_plan
+from bapipe_hls._planner.plan import Plan, design_of
 from bapipe_hls._planner.simulation import simulate
 from bapipe_host.manifest import StageManifest
 
@@ -34,7 +35,7 @@ def generate(plan: Plan, directory: PathLike) -> Path:
 
 
 def project_files(plan: Plan) -> Files:
-    design = checked_plan(plan)._design
+    design = design_of(plan)
     design.check_allocatable()
     kernels = kernel_sources(design)
     manifest = manifest_of(design, kernels)
@@ -45,6 +46,7 @@ def project_files(plan: Plan) -> Files:
         kernel, name = kernels[index], kernels[index].name
         builds.append(stage_estimates(design, index, kernel, manifest.stages[index], calls))
         files |= kernel.files | stage_scripts(builds[-1], boards[index])
+        files[f"{name}/{LISTING}"] = listing(design.kernels[index], manifest.stages[index])
         files[f"{name}/testbench.cpp"] = render(
             "testbench.cpp", name=name, calls=calls, seed=golden.SEED
         )
@@ -54,7 +56,7 @@ def project_files(plan: Plan) -> Files:
     for wiring in wirings:
         files |= board_scripts(wiring, builds, manifest)
     if any(wiring.processor for wiring in wirings):
-        files["agent.py"] = agent_source()
+        files["agent.py"] = agent_archive()
     files[BUILD_FILE] = build_file(wirings, builds)
     files["CMakeLists.txt"] = render("CMakeLists.txt", stages=builds)
     files["README.md"] = render(
@@ -79,6 +81,7 @@ _PIPELINED = re.compile(
 def stage_estimates(
     design: Design, index: int, sources: KernelSources, stage: StageManifest, calls: Sequence[Call]
 ) -> StageBuild:
+    """What `bapipe build` sets beside the reports of AMD's tools."""
     rows = [call.first_action + i for call in calls for i in range(len(call.names))]
     modelled = _modelled_depths(design, index)
     labels = (x for text in sources.files.values() for x in _PIPELINED.findall(text.decode()))
@@ -90,7 +93,7 @@ def stage_estimates(
         budget=design.stages[index].site.budget,
         loop_depths={label: modelled.get(label) for label in sorted(labels)},
         testbench_cycles=sum(stage.actions[row].modelled_cycles for row in rows) if rows else None,
-        spills=any(x.place in _OWN_DRAM for x in Tables(design.programs[index]).spills),
+        spills=any(x.place in _OWN_DRAM for x in encode_tables(design.programs[index]).spills),
     )
 
 

@@ -1,4 +1,4 @@
-"""Access to the templates."""
+"""Renders the templates, and with them each kernel's C++: all that it takes to compile it."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from importlib import resources
 import jinja2
 
 from bapipe_hls._codegen.build_file import receiver_kernel
-from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._fpga import isa
 from bapipe_hls._fpga import shape as depths
 from bapipe_hls._fpga.passes.routines import PASSES
@@ -19,6 +19,7 @@ from bapipe_hls._schedules.actions import COMPUTE
 from bapipe_host.manifest import KernelAction
 
 Files = dict[str, bytes]  # by path within the project
+_AFTER_THE_PASSES = ("report", "store_gradients", "load_gradients", "update", "store")
 
 
 def quoted(text: str) -> str:
@@ -60,10 +61,8 @@ def library_files() -> Files:
     }
 
 
-_AFTER_A_STEP = ("report", "store_gradients", "load_gradients", "update", "store")
-
-
 def digest_of(files: Files) -> str:
+    """Names a kernel's sources in the manifest, in its bitstream and in the emulator's cache."""
     digest = hashlib.sha256()
     for name, content in sorted(files.items()):
         digest.update(f"{name} {len(content)}\n".encode() + content)
@@ -88,19 +87,27 @@ def kernel_sources(design: Design) -> list[KernelSources]:
     return [_stage_sources(design, index, library) for index in range(len(design.stages))]
 
 
-def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
-    name, kernel, stage = f"stage_{index}", design.kernels[index], design.stages[index]
-    program, shape = kernel.program, stage.shape
-    passes = [(kind.value, m) for kind, m, _ in design.action_lists[index] if kind in COMPUTE]
-    rows = [("load", 0), ("clear", 0), *passes, *((routine, 0) for routine in _AFTER_A_STEP)]
-    streams = program.layout.streams
+def _actions(design: Design, index: int) -> list[KernelAction]:
+    """The rows of a kernel's action table. A step's are in the order in which they run."""
+    program = design.programs[index]
+    passes = [
+        (x.kind.value, x.micro_batch) for x in design.action_lists[index] if x.kind in COMPUTE
+    ]
+    rows = [("load", 0), ("clear", 0), *passes, *((routine, 0) for routine in _AFTER_THE_PASSES)]
     # A receiver puts each micro-batch of a prediction in an inbox of its own.
-    rows += [("predict", m) for m in range(design.micro_batches if any(streams) else 1)]
+    predictions = design.micro_batches if any(program.layout.streams) else 1
+    rows += [("predict", micro_batch) for micro_batch in range(predictions)]
     mail = program.layout.mail
-    actions = [
+    return [
         KernelAction(x, micro_batch, mail[x].from_host.size, mail[x].to_host, program.cycles[x])
         for x, micro_batch in rows
     ]
+
+
+def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
+    name, kernel, stage = f"stage_{index}", design.kernels[index], design.stages[index]
+    program, shape, actions = kernel.program, stage.shape, _actions(design, index)
+    streams = program.layout.streams
     longest = max(max(action.values_in, action.values_out) for action in actions)
     context = {
         "name": name,
@@ -110,8 +117,9 @@ def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
         "depths": depths,
         "program": program,
         "memories": kernel.memories,
-        "tables": Tables(program),
+        "tables": encode_tables(program),
         "actions": actions,
+        # For each neighbour on a stream link: the port to it, and that of its receiver's tokens.
         "streams": [("to_next", "gradients_arrived")] * streams.after
         + [("to_previous", "activations_arrived")] * streams.before,
         # The testbench sends at most two messages in one call.

@@ -1,4 +1,8 @@
-"""Where a project keeps its bitstreams, and what each says that it was built from."""
+"""Where a project keeps its bitstreams, and the stamp of each.
+
+A stamp holds the digests of the kernels that a bitstream was built from, so that a host can refuse
+a bitstream that belongs to another plan.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,7 @@
-"""What each board holds: its compute units, and the streams and cables that join them."""
+"""What each board holds, and the scripts that build it.
+
+A board has compute units, the streams that join them, and the cables to its neighbours.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,12 +25,14 @@ _PROCESSORS = {"7z": "processing_system7", "zu": "zynq_ultra_ps_e", "k2": "zynq_
 
 
 @dataclass(frozen=True)
-class Unit:
+class ComputeUnit:
+    """One instance of a kernel on a board."""
+
     name: str
     kernel: str
     region: int
     masters: _Masters
-    stage_region: int  # whose bank it uses
+    stage_region: int  # it uses the DRAM bank of this region, which is its stage's
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Stream:
 class Wiring:
     index: int
     board: Board
-    units: list[Unit] = field(default_factory=list)
+    units: list[ComputeUnit] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
     cables: dict[int, int] = field(default_factory=dict)  # the QSFP port that faces each neighbour
 
@@ -82,7 +87,7 @@ class Wiring:
         has = f"it has only {len(qsfp.ports)}" if qsfp else "its file has no [qsfp] for a platform"
         return f"its Aurora links need {len(self.cables)} QSFP port(s), and {has}"
 
-    def bank(self, unit: Unit) -> str | None:
+    def bank(self, unit: ComputeUnit) -> str | None:
         """None leaves the unit on the platform's default bank."""
         names = self.board.banks.names if self.board.banks else ()
         return names[unit.stage_region] if unit.stage_region < len(names) else None
@@ -98,14 +103,15 @@ def wire(manifest: Manifest, boards: list[Board]) -> list[Wiring]:
     """`boards` has each stage's. Boards that hold no stage are left out."""
     stages = manifest.stages
     wirings = {x.board: Wiring(x.board, board) for x, board in zip(stages, boards, strict=True)}
+    # A receiver may be a whole step ahead of its stage, with a token for each micro-batch.
     tokens = max(_SHALLOWEST_FIFO, 1 << (manifest.micro_batches - 1).bit_length())
-    for index, stage in enumerate(stages):
+    for stage in stages:
         here = wirings[stage.board]
         here.units.append(
-            Unit(stage.kernel, stage.kernel, stage.region, _STAGE_MASTERS, stage.region)
+            ComputeUnit(stage.kernel, stage.kernel, stage.region, _STAGE_MASTERS, stage.region)
         )
         for receiver in stage.receivers:
-            sender, onward = stages[receiver.sender], receiver.sender < index
+            sender, onward = stages[receiver.sender], "forward" in receiver.values
             _add_receiver(here, stage, receiver, "activations" if onward else "gradients", tokens)
             source = (sender.kernel, "to_next" if onward else "to_previous")
             _join(wirings[sender.board], source, here, (receiver.name, "link"))
@@ -117,7 +123,7 @@ def _add_receiver(
 ) -> None:
     kernel = receiver_kernel(stage.kernel)
     region = wiring.board.receivers_region(stage.region)
-    wiring.units.append(Unit(receiver.name, kernel, region, _RECEIVER_MASTERS, stage.region))
+    wiring.units.append(ComputeUnit(receiver.name, kernel, region, _RECEIVER_MASTERS, stage.region))
     wiring.streams.append(
         Stream((receiver.name, "arrived"), (stage.kernel, f"{carries}_arrived"), tokens)
     )

@@ -121,7 +121,11 @@ class _Agent:
             self._end(error)
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     if sys.stdin.isatty():
         sys.exit("This is the agent of bapipe-hls. `bapipe train --backend pynq` starts it.")
     _Agent().serve()
+
+
+if __name__ == "__main__":
+    main()

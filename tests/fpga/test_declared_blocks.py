@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from torch import nn
 
-from bapipe_hls._codegen.tables import Tables
+from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._fpga.units.memories import bram18_blocks, table_blocks, uram_blocks
 from support import models
 from support.designs import forced_plan, sources_of
@@ -56,9 +56,9 @@ def test_the_blocks_that_the_sources_declare_are_those_of_the_estimate(options, 
         blocks["bram"] += port_blocks(text, 32 * shape.beat_lanes)
         if sources.receiver_source:
             blocks["bram"] += port_blocks(sources.files[sources.receiver_source].decode(), 512)
-        rows = Tables(kernel.program)
+        rows = encode_tables(kernel.program)
         lengths = kernel.program.tables._replace(
-            entries=sum(len(x.entries) for own in rows.instructions.values() for x in own),
+            entries=sum(len(x) for phase in rows.phases for x in phase.instructions.values()),
             phases=len(rows.phases),
             bursts=max(len(rows.fetches), len(rows.spills)),
         )

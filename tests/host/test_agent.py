@@ -2,17 +2,18 @@
 
 import ast
 import io
+import os
 import struct
 import subprocess
 import sys
+import zipfile
 import zlib
-from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bapipe_hls._codegen.agent import agent_source
+from bapipe_hls._codegen.agent import agent_archive, agent_loader
 from bapipe_host.frames import Frame, FrameError, Kind, read_frame
 
 frames = st.builds(Frame, st.sampled_from(Kind), st.binary(max_size=60))
@@ -66,28 +67,37 @@ def test_a_sound_header_that_is_not_of_this_protocol(version, kind, size, cause)
         read_frame(io.BytesIO(fields + struct.pack("<I", zlib.crc32(fields))).read)
 
 
-def test_the_agent_needs_only_numpy_and_pynq_and_no_name_in_it_hides_another():
-    tree = ast.parse(agent_source(), feature_version=(3, 10))
-    modules, names = set(), Counter()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            modules |= {getattr(node, "module", x.name).split(".")[0] for x in node.names}
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names[node.name] += 1
-        elif isinstance(node, ast.Assign):
-            names.update(x.id for x in ast.walk(node.targets[0]) if isinstance(x, ast.Name))
-    assert modules - sys.stdlib_module_names == {"numpy", "pynq"}
+def test_the_agent_needs_only_python_3_10_numpy_and_pynq():
+    archive, modules = zipfile.ZipFile(io.BytesIO(agent_archive())), set()
+    for name in archive.namelist():
+        for node in ast.walk(ast.parse(archive.read(name), feature_version=(3, 10))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules |= {getattr(node, "module", x.name).split(".")[0] for x in node.names}
+    assert modules - sys.stdlib_module_names == {"bapipe_host", "numpy", "pynq"}
     assert not modules & {"pickle", "socket"}
-    assert max(names.values()) == 1
 
 
+def test_the_agent_has_no_time_or_order_of_this_machine():
+    members = zipfile.ZipFile(io.BytesIO(agent_archive())).infolist()
+    assert {member.date_time for member in members} == {(1980, 1, 1, 0, 0, 0)}
+    assert [x.filename for x in members] == sorted(x.filename for x in members)
+
+
+@pytest.mark.parametrize("sent", [False, True], ids=["as a file", "sent by the host"])
 @pytest.mark.parametrize(("given", "status"), [(b"", 0), (b"not a frame at all", 1)])
-def test_the_agent_ends_with_its_input(given, status, tmp_path):
-    (tmp_path / "agent.py").write_bytes(agent_source())
+def test_the_agent_ends_with_its_input(sent, given, status, tmp_path):
+    """A broken `bapipe_host` comes before the installed one, so only the archive's can run."""
+    (tmp_path / "bapipe_host.py").write_text("raise ImportError")
+    (tmp_path / "agent.py").write_bytes(agent_archive())
+    (temporary := tmp_path / "tmp").mkdir()
     result = subprocess.run(
-        [sys.executable, "-I", tmp_path / "agent.py"], input=given, capture_output=True, timeout=60
+        [sys.executable, *(["-c", agent_loader()] if sent else [tmp_path / "agent.py"])],
+        input=agent_archive() * sent + given,
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "TMPDIR": str(temporary)},
+        capture_output=True,
+        timeout=60,
     )
     assert result.returncode == status
     kinds = [frame.kind for frame in parsed(result.stdout)[0]]
     assert kinds == [Kind.HELLO, Kind.ERROR][: 1 + status]
+    assert not any(temporary.iterdir())

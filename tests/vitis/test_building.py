@@ -11,7 +11,7 @@ import pytest
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.bitstreams import checked_overlay
 from bapipe_hls._codegen import golden
-from bapipe_hls._codegen.agent import agent_source
+from bapipe_hls._codegen.agent import agent_archive
 from bapipe_host.manifest import parse_manifest
 
 pytestmark = pytest.mark.usefixtures("tools")
@@ -121,7 +121,7 @@ def test_an_overlay_for_each_board(board, clock, project, reports, build):
     assert clock in log
     stage = parse_manifest((folder / "manifest.json").read_bytes()).stages[1]
     assert checked_overlay(folder, stage).bitstream == b"bits of board_1"
-    assert (folder / "agent.py").read_bytes() == agent_source()
+    assert (folder / "agent.py").read_bytes() == agent_archive()
 
 
 def test_board_files_and_timing(project, reports, build, monkeypatch):
