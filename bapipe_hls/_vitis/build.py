@@ -1,4 +1,4 @@
-"""Builds a target: first every kernel, and then, if they kept their II, every board."""
+"""Builds a target: first every kernel, and then every board, unless a loop has missed its II."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class Outcome:
 
 
 def build(request: Request, keep_going: bool, tell: Callable[[str], None]) -> Outcome:
-    """A tool's failure ends the build, and joins the faults of what was found until then."""
+    """If a tool fails, the build ends, and the outcome has that fault and all found before it."""
     check_tools(request.folder, request.steps)
     builder = _Builder(request, tell)
     check_output(builder.log(request.steps[0]))
@@ -83,7 +83,7 @@ class _Builder:
         return [self._folder / step.folder / name for name in step.makes]
 
     def check_link(self, board: BoardBuild) -> None:
-        """Fails now, rather than after hours."""
+        """Checks what linking will need, so that the build fails now and not after hours."""
         if board.product == "ip":
             return
         if board.aurora_ports:
@@ -109,7 +109,7 @@ class _Builder:
         if self._target != "csim":
             folders = {top: self._work(step) for top, step in steps.items()}
             self._synthesised |= found.add_synthesis(stage, folders)
-            # A guest has no report if its own stage was skipped.
+            # Another stage's receiver in this region has no report if that stage was skipped.
             units = filter(None, map(self._synthesised.get, board.regions[stage.kernel]))
             found.synthesised = total(unit.resources for unit in units)
             self.outcome.faults += found.faults

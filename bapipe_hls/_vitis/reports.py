@@ -1,4 +1,4 @@
-"""Reads the reports of Vitis HLS and v++."""
+"""Reads the reports of Vitis HLS and v++, and sets their figures beside a stage's estimates."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -119,6 +119,9 @@ def _from_xml(text: str) -> Module:
             for loop in root.findall(f"{timing}LoopLatency//*[TripCount]")
         ],
     )
+
+
+# ---- What the reports say about a stage
 
 
 @dataclass(frozen=True)

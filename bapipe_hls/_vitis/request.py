@@ -25,6 +25,8 @@ from bapipe_host.manifest import ManifestError, parse_manifest
 
 @dataclass(frozen=True)
 class Request:
+    """A generated project, and what `bapipe build` is to make of it."""
+
     folder: Path
     target: str
     boards: list[BoardBuild]  # to be built
@@ -54,7 +56,7 @@ class Request:
 
 
 def request_for(folder: Path, target: str, chosen: Sequence[int], aurora: Path | None) -> Request:
-    """No `chosen` boards means all."""
+    """Refuses what could not be built. With no `chosen` boards, it takes them all."""
     check_choice("target", target, TARGETS)
     edited = _edited(folder)
     boards = {board.board: board for board in read_build_file(folder / BUILD_FILE).boards}
@@ -92,6 +94,7 @@ def _check_driven(boards: Sequence[BoardBuild]) -> None:
 
 
 def _edited(folder: Path) -> list[str]:
+    """The files that differ from the manifest. It refuses a folder that holds no project."""
     again = f"Make the project with `bapipe generate PLAN -o {folder}`."
     for name in (MANIFEST, BUILD_FILE):
         if not os.path.isfile(folder / name):  # noqa: PTH113 (pathlib raises for some names)

@@ -1,4 +1,4 @@
-"""Finds the user's build of AuroraFlow's kernels."""
+"""The commands of AMD's tools that each target needs, and how one of them is run."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class AuroraBuild:
+    """The user's build of AuroraFlow, whose kernels carry the links between cards."""
+
     folder: Path | None  # its checkout, or the folder that it was built into
 
     def kernel(self, port: int, target: str) -> Path:
@@ -60,11 +62,15 @@ class AuroraBuild:
         return next(filter(Path.is_file, paths), paths[0])
 
 
+# ---- The steps of each target
+
 TARGETS = ("csim", "csynth", "cosim", "hw_emu", "hw")
 
 
 @dataclass(frozen=True)
 class Step:
+    """One run of one tool."""
+
     name: str  # of its log
     folder: str  # where it runs
     command: list[str]
@@ -78,11 +84,12 @@ class Step:
 
 
 def links(target: str) -> bool:
+    """Whether the target goes on from kernels to a bitstream for each board."""
     return target in ("hw_emu", "hw")
 
 
 def kernel_steps(board: BoardBuild, stage: StageBuild, target: str) -> dict[str, Step]:
-    """By top function."""
+    """The step for each of the stage's top functions, or none if the target skips the stage."""
     if stage.why_not(target):
         return {}
     tops = [stage.kernel] if target == "csim" else stage.tops
@@ -124,7 +131,7 @@ def _compile(board: BoardBuild, stage: str, top: str, target: str) -> Step:
 
 
 def board_steps(board: BoardBuild, target: str, aurora: AuroraBuild) -> list[Step]:
-    """What the last one makes goes into `BITSTREAMS`."""
+    """Links a board's kernels. What the last step makes goes into `BITSTREAMS`."""
     if not links(target) or board.product == "ip":
         return []
     name = board.name
@@ -154,8 +161,10 @@ def emulator_step(platform: str, cards: int) -> Step:
     return Step("emconfig", ".", command, [f"{BITSTREAMS}/emconfig.json"])
 
 
+# ---- Running a step
+
 _QUOTED_LINES = 8
-# What a later run must not mistake for its own.
+# These are deleted before a step, so that an earlier run's are not read as its own.
 _REPORTS = ("*_csynth.rpt", "*_csynth.xml", "*kernel_util_routed.rpt", "vivado.log")
 
 
