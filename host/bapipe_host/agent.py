@@ -31,7 +31,7 @@ from bapipe_host.zynq import Zynq
 
 
 def _claim_board() -> None:
-    """Until this process ends. A second agent would program the fabric under the first."""
+    """Locks the board until this process ends, or a second agent could reprogram its fabric."""
     path = Path(tempfile.gettempdir(), "bapipe-agent.lock")
     lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
     try:
@@ -61,7 +61,7 @@ class _Agent:
         return read_frame(sys.stdin.buffer.read).expect(kind)
 
     def _end(self, error: Exception) -> NoReturn:
-        """At once, as the other thread may be waiting for a kernel or for the host."""
+        """Exits at once, since the other thread may be waiting for a kernel or for the host."""
         try:
             if not isinstance(error, EOFError):
                 fault = f"The agent failed ({type(error).__name__}: {error}). Start the run again."
@@ -78,7 +78,7 @@ class _Agent:
             self._end(error)
 
     def _open(self) -> float:
-        """Returns the time-out."""
+        """Takes the bitstream and the manifest, programs the board, and returns the time-out."""
         files = {"bit": self._receive(Kind.BITSTREAM), "hwh": self._receive(Kind.HANDOFF)}
         (index, seconds), text = split_payload(OPENING, self._receive(Kind.OPEN))
         manifest = parse_manifest(bytes(text)).stages[index]

@@ -19,8 +19,9 @@ from bapipe_host.stage import DeviceError, LinkClosedError, Times
 
 # Waits are counted in slices, so a host that was suspended does not time out as it wakes.
 SLICE_SECONDS = 0.05
+# These actions move all of a stage's state, so they have one large pair of buffers to themselves.
 WHOLE_STATE = ("load", "store", "load_gradients", "store_gradients")
-SLOTS = 3  # one going up, one in use and one coming down
+SLOTS = 3  # pairs of buffers for other actions: one uploading, one in use and one downloading
 
 
 def slices(seconds: float) -> range:
@@ -28,21 +29,23 @@ def slices(seconds: float) -> range:
 
 
 class Buffer(Protocol):
+    """Memory that both the host and a kernel can reach."""
+
     def write(self, values: Array) -> None:
-        """To its start, and on to the device."""
+        """Puts the values at its start, and copies them to the device."""
 
     def read(self, values: Array) -> None:
-        """From the device, as many as fill `values`."""
+        """Copies as many values from the device as fill `values`."""
 
 
-class Unit(Protocol):
-    """A compute unit. Its arguments go by their names in the kernel's source."""
+class ComputeUnit(Protocol):
+    """One instance of a kernel. Its arguments go by their names in the kernel's source."""
 
     def allocate(self, argument: str, values: int) -> Buffer:
-        """In the memory that this argument reaches."""
+        """Makes a buffer in the memory that this argument reaches."""
 
     def set(self, **arguments: Buffer | int) -> None:
-        """While it is idle. They hold until they are set again."""
+        """Sets arguments, while the unit is idle. They hold until they are set again."""
 
     def start(self) -> None: ...
 
@@ -51,11 +54,13 @@ class Unit(Protocol):
 
 
 class Board(Protocol):
+    """A board that has been programmed with a bitstream."""
+
     @property
     def remedy(self) -> str:
         """What to try after a kernel has stuck."""
 
-    def unit(self, name: str) -> Unit: ...
+    def unit(self, name: str) -> ComputeUnit: ...
 
 
 class _Slot(NamedTuple):
@@ -77,7 +82,7 @@ class _Call:
 
 
 class BoardStage:
-    """No action or copy may take longer than `seconds`."""
+    """A `QueuedDevice` on a board. No action or copy may take longer than `seconds`."""
 
     def __init__(self, manifest: StageManifest, board: Board, seconds: float) -> None:
         self._manifest, self._remedy, self._seconds = manifest, board.remedy, seconds
@@ -95,7 +100,7 @@ class BoardStage:
         self._calls: deque[_Call] = deque()  # the first is running
         self._lock = threading.Lock()
         self._abandoned = False
-        self._copying: dict[str, Iterator[int]] = {}  # each way's slices that are left
+        self._copying: dict[str, Iterator[int]] = {}  # the slices left to a copy, by its direction
 
     def _allocate(self, argument: str, lengths: Sequence[int]) -> Buffer:
         return self._unit.allocate(argument, max(self._manifest.beat_values, *lengths))
@@ -153,6 +158,7 @@ class BoardStage:
             raise LinkClosedError
 
     def stall(self) -> DeviceError | None:
+        """Counts one slice off each copy that is under way, as `WatchedDevice` describes."""
         for way, left in list(self._copying.items()):
             if next(left, None) is None:
                 return self._overdue(f"A message was not copied {way} the board")
@@ -164,7 +170,7 @@ class BoardStage:
             "emulation, give a longer --timeout."
         )
 
-    def _wait(self, unit: Unit, what: str) -> None:
+    def _wait(self, unit: ComputeUnit, what: str) -> None:
         for _ in slices(self._seconds):
             if self._abandoned:
                 raise LinkClosedError

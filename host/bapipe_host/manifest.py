@@ -35,7 +35,7 @@ class Rearrangement:
 
 @dataclass(frozen=True)
 class ParameterCopy:
-    """A trained one's gradient has the same placement in the gradient messages."""
+    """A parameter as one stage stores it. Its gradient lies likewise in the gradient messages."""
 
     name: str
     role: str

@@ -33,7 +33,7 @@ def put_samples(flat: Array, placement: TensorLayout, samples: Array) -> None:
 
 
 def bf16_bits(values: Array) -> Array:
-    """Of the nearest bf16, halves away from zero, as the engine rounds."""
+    """The bits of the nearest bf16, halves away from zero, as the engine rounds."""
     bits = np.asarray(values, np.float32).view(np.uint32)
     return np.asarray((bits + np.where(np.isfinite(values), np.uint32(0x8000), 0)) >> 16, "<u2")
 
@@ -46,7 +46,7 @@ def _as_windows(samples: Array, placement: TensorLayout) -> Array:
 
 
 def rearranged(value: Array, steps: Iterable[tuple[str, Sequence[int]]], hole: int) -> Array:
-    """`hole` fills the places that a "pad" step leaves to other tensors."""
+    """Applies a copy's steps. `hole` fills the places that a "pad" step leaves to other tensors."""
     for kind, by in steps:
         if kind == "reshape":
             value = value.reshape(by)

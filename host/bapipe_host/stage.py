@@ -20,7 +20,7 @@ class DeviceError(Exception):
 
 
 class Times(NamedTuple):
-    """Of one call, by `time.perf_counter`."""
+    """When one call passed each point, by `time.perf_counter`."""
 
     offered: float
     uploaded: float
@@ -47,7 +47,7 @@ class StreamDevice(Protocol):
 
 @runtime_checkable
 class QueuedDevice(Protocol):
-    """One that moves messages while it computes. One thread may submit while another collects."""
+    """A device that moves messages while it computes. One thread may submit as another collects."""
 
     def submit(self, action: int, seed: int, incoming: Array) -> None:
         """Queues a row of the action table. It waits only while the queue is full."""
@@ -61,7 +61,7 @@ class QueuedDevice(Protocol):
 
 @runtime_checkable
 class WatchedDevice(Protocol):
-    """One that calls a library which has no time-out, so that another thread must keep its time."""
+    """A device that calls a library with no time-out, so that another thread must time the call."""
 
     def stall(self) -> DeviceError | None:
         """Asked after each slice of a wait. Gives an error once such a call is overdue."""
@@ -97,11 +97,14 @@ class StageImages:
         return np.zeros(self._values_in[name], np.float32)
 
     def moment(self, image: Array, number: int) -> Array:
-        """Trained values come first, and then their gradients and each moment in that order."""
+        """The image from one of the optimizer's moments on.
+
+        Trained values come first, then their gradients, and then each moment, all of one length.
+        """
         return image[(2 + number) * self._values_in["load_gradients"] :]
 
     def image(self, values: Mapping[str, Array], moments: Sequence[Mapping[str, Array]]) -> Array:
-        """Of the whole state: a kernel keeps whatever its last user left in it."""
+        """The `load` message. It covers the whole state, as a kernel keeps what was left in it."""
         image = self.blank_message("load")
         for mapped in self.copies:
             mapped.put(image, values[mapped.copy.name])
@@ -114,6 +117,8 @@ class StageImages:
 
 
 class StageDriver:
+    """Runs a stage's actions by name, and checks the length of their messages."""
+
     def __init__(self, manifest: StageManifest, device: Device | QueuedDevice) -> None:
         self.manifest = manifest
         self._device = device

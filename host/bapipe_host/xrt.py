@@ -193,6 +193,7 @@ class _Unit:
         return True
 
     def settles(self) -> bool:
+        """Whether it is idle, or becomes so within half a second."""
         try:
             return not self._running or self.wait(10 * SLICE_SECONDS)
         except DeviceError:

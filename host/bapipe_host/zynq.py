@@ -47,7 +47,7 @@ class Zynq:
 
 
 class _Contiguous:
-    """pynq syncs a whole buffer, whatever part of it is asked for."""
+    """A buffer in contiguous memory. pynq syncs all of it, whatever part is asked for."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -63,6 +63,8 @@ class _Contiguous:
 
 
 class _Block:
+    """A compute unit, driven through the registers of its block in the overlay."""
+
     def __init__(self, ip: Any, offsets: dict[str, int], allocate: Any) -> None:
         self._ip, self._offsets, self._allocate = ip, offsets, allocate
 

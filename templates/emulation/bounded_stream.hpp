@@ -1,5 +1,4 @@
-// A stream between emulated kernels: a FIFO of a fixed depth, at which either side may have to
-// wait.
+// A stream between emulated kernels: a FIFO of a fixed depth, where either side may have to wait.
 #ifndef BAPIPE_BOUNDED_STREAM_HPP
 #define BAPIPE_BOUNDED_STREAM_HPP
 

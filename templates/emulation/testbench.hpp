@@ -27,11 +27,11 @@ struct Call {
 
 // A stream that can hold a whole message, since a testbench runs one kernel at a time.
 template <class T>
-struct Roomy {
+struct MessageStream {
 #ifdef BAPIPE_VITIS
-  explicit Roomy(size_t) {}
+  explicit MessageStream(size_t) {}
 #else
-  explicit Roomy(size_t words) : fifo(sizeof(T), words + 1), stream(&fifo) {}
+  explicit MessageStream(size_t words) : fifo(sizeof(T), words + 1), stream(&fifo) {}
   Fifo fifo;
 #endif
   Stream<T> stream;
@@ -75,8 +75,9 @@ template <int N, class Kernel, class Receiver>
 void run_call(const Call& call, Kernel kernel, Receiver receiver, int seed,
               const std::vector<Word<N>>& streamed, const Word<N>* in, Word<N>* spill,
               size_t beats_out, Word<N>* out) {
-  Roomy<Word<kLinkLanes>> arriving(streamed.size()), to_next(beats_out), to_previous(beats_out);
-  Roomy<int> gradients(1), activations(1);
+  MessageStream<Word<kLinkLanes>> arriving(streamed.size()), to_next(beats_out),
+      to_previous(beats_out);
+  MessageStream<int> gradients(1), activations(1);
   for (const Word<N>& beat : streamed) put_beat(arriving.stream, 0, beat);
   if (call.awaits != kNothing) {
     Signal& arrived = call.awaits == kGradients ? gradients.stream : activations.stream;

@@ -1,8 +1,8 @@
 // The MAC array: every product of every layer, forward and backward, in one loop at II=1.
 // Its quantisers also refresh the packed weights from their fp32 masters.
 //
-// Work whose result a cycle does not use is put under a condition, and leaves its rows undefined.
-// Hardware does it all the same, at no cost, and software skips it.
+// Work whose result a cycle does not use is put under a condition, and then leaves its rows
+// undefined. Hardware does that work anyway, at no cost. The condition lets the emulation skip it.
 #ifndef BAPIPE_ARRAY_HPP
 #define BAPIPE_ARRAY_HPP
 
@@ -26,7 +26,9 @@ BAPIPE_UNIT bool run_array(const Instruction& in, Tensors& tensors, State& state
   const int in_place_reuse = Config::kInPlaceDistance;
 
   const Route route(in, kShares);
-  const Loading loading = route.turns_b ? kColumns : in[kArrayMode] == kTransposeB ? kColumn : kRow;
+  const Loading loading = route.transposes_b              ? kColumns
+                          : in[kArrayMode] == kTransposeB ? kColumn
+                                                          : kRow;
   const bool in_place = in[kInPlace];
   ArrayControl<P, Q> control(in, route);
   using Multipliers = Tile<Format, L, P, Q>;
@@ -34,8 +36,8 @@ BAPIPE_UNIT bool run_array(const Instruction& in, Tensors& tensors, State& state
   Transposer<P, Multipliers::kSquares> transposer;
   Row<int, Multipliers::kLine / L> exponents;  // of the line before
   exponents.fill(0);
-  Row<uint32_t, L> spoilt;
-  spoilt.fill(0);
+  Row<uint32_t, L> non_finite_lanes;
+  non_finite_lanes.fill(0);
   bool non_finite = false;
 
   BAPIPE_PROBE(begin_loop("array"));
@@ -51,7 +53,7 @@ array_cycles:
     const ArrayCycle now = control.next(in);
     const bool from_state = now.reads_b && route.b_in_state;
     const bool from_tensors = now.reads_b && !route.b_in_state && !route.packed;
-    const bool loads = route.turns_b ? now.turns_b : now.reads_b && !route.packs;
+    const bool loads = route.transposes_b ? now.transposes_b : now.reads_b && !route.packs;
 
     // The state memory's one read port serves fp32 weights, and the gradient being added to.
     Row<float, Multipliers::kLine> values, stored, operand;
@@ -68,22 +70,23 @@ array_cycles:
     if (!kShares && loads && from_state) operand = stored;
     if (!kShares && loads && !from_state) operand = values;
 
-    if (now.reads_b ? route.turns_b : route.turns_a && now.reads_a) {
+    if (now.reads_b ? route.transposes_b : route.transposes_a && now.reads_a) {
       transposer.enter(now.step, now.reads_b ? Multipliers::kSquares : 1, values);
     }
-    if (now.turns_b || (route.turns_a && now.emits)) {
-      transposer.leave(now.step, now.turns_b ? Multipliers::kSquares : 1, in[kTileLines], values);
+    if (now.transposes_b || (route.transposes_a && now.emits)) {
+      transposer.leave(now.step, now.transposes_b ? Multipliers::kSquares : 1, in[kTileLines],
+                       values);
     }
     if (now.ends_pass) transposer.swap();
 
     // One set of quantisers serves A's rows and, when no row needs it, B's columns.
-    const int depth = kShares && !route.turns_a ? now.a_lanes : P;
+    const int depth = kShares && !route.transposes_a ? now.a_lanes : P;
     const bool has_b = kShares && (route.packs ? now.reads_b : loads && !route.packed);
     typename Multipliers::Line line;
     if (has_b || now.emits) {
       line.exponent = exponents;
-      const bool goes_on = route.packs && (now.stores_b || now.step != 0);
-      line.quantise(values, has_b ? Multipliers::kLine : depth, goes_on);
+      const bool same_square = route.packs && (now.stores_b || now.step != 0);
+      line.quantise(values, has_b ? Multipliers::kLine : depth, same_square);
       exponents = line.exponent;
       non_finite |= line.non_finite();
     }
@@ -112,7 +115,7 @@ array_cycles:
 #pragma HLS unroll
           const float sum = add<Config::kFabricAdders>(sums[i], result[w * L + i]);
           result[w * L + i] = masked(sum, i, now.out_lanes - w * L);
-          spoilt[i] |= non_finite_bit(result[w * L + i]);
+          non_finite_lanes[i] |= non_finite_bit(result[w * L + i]);
         }
       }
       if (in_place) {
@@ -139,7 +142,7 @@ array_cycles:
     BAPIPE_PROBE(tick());
   }
   BAPIPE_PROBE(end_loop(Config::kArrayDepth));
-  return non_finite || any(spoilt);
+  return non_finite || any(non_finite_lanes);
 }
 
 }  // namespace bapipe

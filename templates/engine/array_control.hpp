@@ -1,19 +1,24 @@
 // What the array does in each cycle of a product: counters and addresses, no data.
 //
-// A tile takes these passes, each of a length that is known before the loop starts:
-//   kLoad    B is read, into the shadow tile or, if it has no exponents yet, into the transposer.
-//   kTurn    Only in that case: B leaves the transposer by columns, and is quantised.
-//   kGroups  Only in a kTransposeA product: a group of A's rows enters the transposer, to leave
-//            it in the next pass. The first group enters during kTurn, if there is one.
-//   kDrain   The rows that are left meet the tile: all of them, or the last group.
-// Where the ports allow, the next tile's kLoad does kDrain's work too, and only the last tile has
-// a kDrain. The pass that fills the shadow tile has one more cycle, in which the tiles swap.
+// The array holds a tile of B, while a second, shadow tile is loaded behind it. A tile takes these
+// passes, and the length of each is known before the loop starts:
+//   kLoad       B is read into the shadow tile. If it has no exponents yet, it is read into the
+//               transposer instead.
+//   kTranspose  Only in that case: B leaves the transposer by columns, and is quantised.
+//   kGroups     Only in kTransposeA mode: a group of A's rows enters the transposer, and leaves it
+//               in the next pass. The first group enters during kTranspose, if there is one.
+//   kDrain      The rows of A that are left go through the tile: all of them, or the last group.
+// Where the ports allow it, the next tile's kLoad does kDrain's work too, and only the last tile
+// has a kDrain. The pass that fills the shadow tile has one more cycle, in which the two tiles
+// swap.
 //
-// In a kTransposeA product a tile spans kTileLines points of the sums cursor, which is walked again
-// for B and for each group.
+// In kTransposeA mode a tile spans kTileLines points of the sums cursor, which is walked once for B
+// and again for each group.
 //
-// kPackWeights is no product. It has two tiles for each square of weights, and no rows meet them:
-// the first finds the square's exponent, and the second stores its values.
+// kPackWeights mode multiplies nothing. It has two tiles for each square of weights: the first
+// finds the square's exponent, and the second stores its mantissas.
+//
+// The cycle model in bapipe_hls/_fpga/units/array.py follows these passes.
 #ifndef BAPIPE_ARRAY_CONTROL_HPP
 #define BAPIPE_ARRAY_CONTROL_HPP
 
@@ -21,6 +26,7 @@
 
 namespace bapipe {
 
+// The control signals of one cycle.
 struct ArrayCycle {
   int step;  // within the pass
   bool ends_pass;
@@ -28,29 +34,31 @@ struct ArrayCycle {
   int b_address, b_lanes, a_address, a_lanes;
   bool stores_b;
   int packed_address;
-  bool turns_b;  // columns of B leave the transposer
-  bool swaps;    // the shadow tile takes over after this cycle
-  bool emits;    // a row of results leaves the array
+  bool transposes_b;  // columns of B leave the transposer
+  bool swaps;         // the shadow tile takes over after this cycle
+  bool emits;         // a row of results leaves the array
   int slot, out_address, out_lanes;
   bool first_tile, last_tile;
 };
 
 // How an instruction's operands reach the multipliers.
 struct Route {
-  bool packs, packed, b_in_state;
-  bool turns_a, turns_b;
-  bool overlaps;  // B can be read while rows meet the tile before
+  bool packs;   // it stores B as packed weights
+  bool packed;  // it reads B from packed weights
+  bool b_in_state;
+  bool transposes_a, transposes_b;
+  bool overlaps;  // the next tile can load while rows go through the present one
 
   Route(const Instruction& in, bool shares_exponents) {
 #pragma HLS inline
     packs = shares_exponents && in[kArrayMode] == kPackWeights;
     packed = shares_exponents && in[space(kB)] == kWeights;
     b_in_state = in[space(kB)] == kState;
-    turns_a = in[kArrayMode] == kTransposeA;
-    turns_b = shares_exponents && !packs && !packed && in[kArrayMode] != kTransposeB;
+    transposes_a = in[kArrayMode] == kTransposeA;
+    transposes_b = shares_exponents && !packs && !packed && in[kArrayMode] != kTransposeB;
     // Unless the transposer holds them, the rows need the tensors' port and the quantisers.
-    const bool own_way = packs || packed || (b_in_state && !shares_exponents);
-    overlaps = (turns_a || own_way) && !(b_in_state && in[kInPlace]);
+    const bool b_has_own_path = packs || packed || (b_in_state && !shares_exponents);
+    overlaps = (transposes_a || b_has_own_path) && !(b_in_state && in[kInPlace]);
   }
 };
 
@@ -60,12 +68,12 @@ class ArrayControl {
   ArrayControl(const Instruction& in, const Route& route)
       : route_(route), columns_(smaller(P, in[limit(kLane)] + 1)), walk_(in), tile_start_(in) {
 #pragma HLS inline
-    const int load = in[kTileLines] + !route.turns_b;
+    const int load = in[kTileLines] + !route.transposes_b;
     load_steps_ = larger(load, route.overlaps ? in[kGroupRows] : 0) + in[kIdleCycles];
-    turn_steps_ = larger(columns_ + 1, route.turns_a ? in[kTileLines] : 0);
+    transpose_steps_ = larger(columns_ + 1, route.transposes_a ? in[kTileLines] : 0);
     steps_left_ = load;
     last_step_ = load == 1;
-    behind_.fill(0);
+    emitting_at_.fill(0);
   }
 
   bool done() const { return done_; }
@@ -75,18 +83,18 @@ class ArrayControl {
 #pragma HLS inline
     Point tile, row;
     locate(in, tile, row);
-    const bool takes_group = route_.turns_a && (phase_ == kTurn || phase_ == kGroups);
+    const bool takes_group = route_.transposes_a && (pass_ == kTranspose || pass_ == kGroups);
     const ArrayCycle now = describe(in, tile, row, takes_group);
     const bool ends_group = takes_group && last_step_, last_point = walk_.sums.at_last();
-    const bool ends_tile = route_.turns_a ? ends_group && walk_.rows.at_last() : now.swaps;
+    const bool ends_tile = route_.transposes_a ? ends_group && walk_.rows.at_last() : now.swaps;
 
-    if (opening_) tile_start_ = walk_.sums;
-    if (route_.turns_a && last_step_ && phase_ != kDrain && !ends_tile) {
+    if (first_step_) tile_start_ = walk_.sums;
+    if (route_.transposes_a && last_step_ && pass_ != kDrain && !ends_tile) {
       walk_.sums = tile_start_;
-    } else if (route_.turns_a ? present_ && phase_ != kDrain : ends_tile) {
+    } else if (route_.transposes_a ? has_point_ && pass_ != kDrain : ends_tile) {
       walk_.sums.advance(in);
     }
-    if (route_.turns_a ? ends_group : emitting_) walk_.rows.advance(in);
+    if (route_.transposes_a ? ends_group : emitting_) walk_.rows.advance(in);
     if (ends_tile && closes_sum_) finished_ = walk_.outer.advance(in);
 
     slot_ = now.swaps ? 0 : slot_ + emitting_;
@@ -94,14 +102,14 @@ class ArrayControl {
       first_tile_ = last_tile_;
       last_tile_ = closes_sum_;
     }
-    closes_sum_ = !ends_tile && (closes_sum_ || (last_point && present_ && phase_ == kLoad));
+    closes_sum_ = !ends_tile && (closes_sum_ || (last_point && has_point_ && pass_ == kLoad));
 
     if (last_step_) {
-      hand_back(in, tile, row, route_.turns_a ? ends_group : ends_tile);
+      queue_rows(in, tile, row, route_.transposes_a ? ends_group : ends_tile);
       begin_pass(in, ends_tile);
     } else {
-      opening_ = false;
-      present_ &= !last_point && step_ != in[kTileLines] - 1;
+      first_step_ = false;
+      has_point_ &= !last_point && step_ != in[kTileLines] - 1;
       emitting_ &= step_ != last_row_;
       last_step_ = steps_left_ == 2;
       --steps_left_;
@@ -112,10 +120,10 @@ class ArrayControl {
   }
 
  private:
-  enum Phase { kLoad, kTurn, kGroups, kDrain };
+  enum Pass { kLoad, kTranspose, kGroups, kDrain };
 
-  // All ones, but for two tracks.
-  static constexpr int all_but(int track, int one, int other) {
+  // Zero if `track` is one of the other two, and all ones if not.
+  static constexpr int mask_except(int track, int one, int other) {
     return ((1 << one | 1 << other) >> track & 1) - 1;
   }
 
@@ -125,87 +133,90 @@ class ArrayControl {
 #pragma HLS inline
     for (int track = 0; track < kTracks; ++track) {
 #pragma HLS unroll
-      const int outer = walk_.outer[track] & all_but(track, kDepth, kDepth);
-      const int sums = walk_.sums[track] & all_but(track, kOut, kLane);
-      const int rows = walk_.rows[track] & all_but(track, kB, kLane);
-      const int ahead = in[origin(track)] + outer + sums, behind = behind_[track];
+      const int outer = walk_.outer[track] & mask_except(track, kDepth, kDepth);
+      const int sums = walk_.sums[track] & mask_except(track, kOut, kLane);
+      const int rows = walk_.rows[track] & mask_except(track, kB, kLane);
+      const int ahead = in[origin(track)] + outer + sums, behind = emitting_at_[track];
       tile[track] = ahead;
-      row[track] = (route_.turns_a ? ahead : behind) + rows;
+      row[track] = (route_.transposes_a ? ahead : behind) + rows;
     }
   }
 
+  // This cycle's signals.
   ArrayCycle describe(const Instruction& in, const Point& tile, const Point& row,
                       bool takes_group) const {
 #pragma HLS inline
     const int depth = remaining(in, tile, kDepth, P), width = remaining(in, tile, kLane, Q);
     const bool by_columns = in[kArrayMode] == kTransposeB, fills = step_ < in[kTileLines];
-    const bool has_line = route_.turns_a ? present_ : step_ < (by_columns ? width : depth);
+    const bool has_line = route_.transposes_a ? has_point_ : step_ < (by_columns ? width : depth);
     ArrayCycle now;
     now.step = step_;
     now.ends_pass = last_step_;
-    now.reads_b = phase_ == kLoad && fills;
-    now.b_address = tile[kB] + (route_.turns_a ? 0 : offset_);
+    now.reads_b = pass_ == kLoad && fills;
+    now.b_address = tile[kB] + (route_.transposes_a ? 0 : offset_);
     now.b_lanes = !has_line ? 0 : by_columns ? depth : width;
     now.stores_b = now.reads_b && walk_.sums.at_last();
     now.packed_address = tile[kOut] + offset_;
-    now.reads_a = route_.turns_a ? takes_group && fills : emitting_;
+    now.reads_a = route_.transposes_a ? takes_group && fills : emitting_;
     now.a_address = row[kA];
-    const bool has_row = now.reads_a && (present_ || !route_.turns_a) && inside(in, row);
+    const bool has_row = now.reads_a && (has_point_ || !route_.transposes_a) && inside(in, row);
     now.a_lanes = has_row ? remaining(in, row, kDepth, P) : 0;
-    now.turns_b = phase_ == kTurn && step_ < columns_;
-    now.swaps = last_step_ && phase_ == (route_.turns_b ? kTurn : kLoad);
+    now.transposes_b = pass_ == kTranspose && step_ < columns_;
+    now.swaps = last_step_ && pass_ == (route_.transposes_b ? kTranspose : kLoad);
     now.emits = emitting_;
     now.slot = slot_;
-    now.out_address = route_.turns_a ? behind_[kOut] + offset_ : row[kOut];
-    now.out_lanes = remaining(in, behind_, kLane, Q);
+    now.out_address = route_.transposes_a ? emitting_at_[kOut] + offset_ : row[kOut];
+    now.out_lanes = remaining(in, emitting_at_, kLane, Q);
     now.first_tile = first_tile_;
     now.last_tile = last_tile_;
     return now;
   }
 
-  // Notes the rows, if any, that will meet the tile in the next pass.
-  void hand_back(const Instruction& in, const Point& tile, const Point& row, bool any) {
+  // Notes which rows, if any, will go through the tile in the next pass.
+  void queue_rows(const Instruction& in, const Point& tile, const Point& row, bool any) {
 #pragma HLS inline
     emitting_ = any && !route_.packs;
-    last_row_ = (route_.turns_a ? remaining(in, row, kDepth, P) : in[kGroupRows]) - 1;
+    last_row_ = (route_.transposes_a ? remaining(in, row, kDepth, P) : in[kGroupRows]) - 1;
     for (int track = 0; track < kTracks; ++track) {
 #pragma HLS unroll
       const int of_group = row[track], of_tile = tile[track];
-      behind_[track] = route_.turns_a ? of_group : of_tile;
+      emitting_at_[track] = route_.transposes_a ? of_group : of_tile;
     }
   }
 
   void begin_pass(const Instruction& in, bool ends_tile) {
 #pragma HLS inline
-    done_ = phase_ == kDrain && finished_;
+    done_ = pass_ == kDrain && finished_;
     if (ends_tile) {
-      phase_ = route_.overlaps && !finished_ ? kLoad : kDrain;
+      pass_ = route_.overlaps && !finished_ ? kLoad : kDrain;
     } else {
-      phase_ = phase_ == kDrain ? kLoad : phase_ == kLoad && route_.turns_b ? kTurn : kGroups;
+      pass_ = pass_ == kDrain                         ? kLoad
+              : pass_ == kLoad && route_.transposes_b ? kTranspose
+                                                      : kGroups;
     }
     const int group = in[kGroupRows];
-    steps_left_ = phase_ == kLoad ? load_steps_ : phase_ == kTurn ? turn_steps_ : group;
-    last_step_ = phase_ == kLoad ? load_steps_ == 1 : phase_ != kTurn && group == 1;
+    steps_left_ = pass_ == kLoad ? load_steps_ : pass_ == kTranspose ? transpose_steps_ : group;
+    last_step_ = pass_ == kLoad ? load_steps_ == 1 : pass_ != kTranspose && group == 1;
     step_ = offset_ = 0;
-    opening_ = phase_ == kLoad;
-    present_ = true;
+    first_step_ = pass_ == kLoad;
+    has_point_ = true;
   }
 
   const Route route_;
   const int columns_;  // of B, in one square of the transposer
-  int load_steps_, turn_steps_;
-  Phase phase_ = kLoad;
+  int load_steps_, transpose_steps_;
+  Pass pass_ = kLoad;
   int step_ = 0, steps_left_, offset_ = 0;
-  bool last_step_, opening_ = true, finished_ = false, done_ = false;
+  bool last_step_, first_step_ = true, finished_ = false, done_ = false;
 
   // The tile that is being read.
   Walk walk_;
   Cursor<kSums> tile_start_;
-  bool present_ = true;      // this step has a point of the sum: the last tile may be short
+  bool has_point_ = true;    // this step has a point of the sum: the last tile may be short
   bool closes_sum_ = false;  // it has the sum's last point
 
-  // The rows that are meeting the present tile.
-  Point behind_;
+  // The rows that are going through the present tile.
+  Point emitting_at_;
   int last_row_ = 0, slot_ = 0;
   bool emitting_ = false, first_tile_ = true, last_tile_ = true;
 };

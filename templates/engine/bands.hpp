@@ -26,7 +26,7 @@ void read_band(const Word<W, uint32_t> (&band)[Depth][Banks], unsigned address, 
                Row<float, N>& values) {
 #pragma HLS inline
   constexpr int kWidth = smaller(N, Banks * W);
-  const bool is_bf16 = Config::kHasBf16 && (address & kBf16Bit);
+  const bool is_bf16 = Config::kUsesBf16 && (address & kBf16Bit);
   const unsigned word = address % kBf16Bit / (2 * W);
   Row<uint32_t, kWidth> bits;
   read_words(band, word << !is_bf16, words_for<2 * W>(count) << !is_bf16, bits);
@@ -51,7 +51,7 @@ void write_band(Word<W, uint32_t> (&band)[Depth][Banks], unsigned address, int c
                 const Row<float, N>& values) {
 #pragma HLS inline
   constexpr int kWidth = smaller(N, Banks * W);
-  const bool is_bf16 = Config::kHasBf16 && (address & kBf16Bit);
+  const bool is_bf16 = Config::kUsesBf16 && (address & kBf16Bit);
   const unsigned word = address % kBf16Bit / (2 * W);
   Row<uint32_t, kWidth> bits;
   for (int i = 0; i < kWidth; ++i) {
@@ -67,9 +67,9 @@ void write_band(Word<W, uint32_t> (&band)[Depth][Banks], unsigned address, int c
   write_words(band, word << !is_bf16, words_for<2 * W>(count) << !is_bf16, bits);
 }
 
-// One of the engine's own memories and the bands, as one space of addresses. Without Reaches, the
-// unit that is given it has no ports on the bands.
-template <class Config, bool Reaches, class Own, class Fetched, class Spilled>
+// One of the engine's own memories and the bands, as one space of addresses. Without HasBandPorts,
+// only the engine's own memory can be reached.
+template <class Config, bool HasBandPorts, class Own, class Fetched, class Spilled>
 struct WithBands {
   Own& own;
   const Fetched& fetched;
@@ -78,39 +78,39 @@ struct WithBands {
   const int echo;
 };
 
-template <class Config, bool Reaches, class Own, class Fetched, class Spilled>
-WithBands<Config, Reaches, Own, Fetched, Spilled> with_bands(const Instruction& in, Own& own,
-                                                             const Fetched& fetched,
-                                                             Spilled& spilled) {
+template <class Config, bool HasBandPorts, class Own, class Fetched, class Spilled>
+WithBands<Config, HasBandPorts, Own, Fetched, Spilled> with_bands(const Instruction& in, Own& own,
+                                                                  const Fetched& fetched,
+                                                                  Spilled& spilled) {
 #pragma HLS inline
   return {own, fetched, spilled, in[kStoresBf16] != 0, in[kEchoOffset]};
 }
 
-template <class Config, bool Reaches, class Own, class Fetched, class Spilled, int N>
-void read_values(const WithBands<Config, Reaches, Own, Fetched, Spilled>& memory, unsigned address,
-                 int count, Row<float, N>& values) {
+template <class Config, bool HasBandPorts, class Own, class Fetched, class Spilled, int N>
+void read_values(const WithBands<Config, HasBandPorts, Own, Fetched, Spilled>& memory,
+                 unsigned address, int count, Row<float, N>& values) {
 #pragma HLS inline
-  if (Reaches && (address & kBandBit)) {
+  if (HasBandPorts && (address & kBandBit)) {
     read_band<Config>(memory.fetched, address, count, values);
   } else {
     read_values(memory.own, address, count, values);
   }
 }
 
-template <class Config, bool Reaches, class Own, class Fetched, class Spilled, int N>
-void write_values(const WithBands<Config, Reaches, Own, Fetched, Spilled>& memory, unsigned address,
-                  int count, const Row<float, N>& values) {
+template <class Config, bool HasBandPorts, class Own, class Fetched, class Spilled, int N>
+void write_values(const WithBands<Config, HasBandPorts, Own, Fetched, Spilled>& memory,
+                  unsigned address, int count, const Row<float, N>& values) {
 #pragma HLS inline
   Row<float, N> stored;
   stored = values;
-  if (Config::kHasBf16 && memory.stores_bf16) {
+  if (Config::kUsesBf16 && memory.stores_bf16) {
     for (int i = 0; i < N; ++i) {
 #pragma HLS unroll
       stored[i] = rounded_to_bf16(values[i]);
     }
   }
-  if (!Reaches || !(address & kBandBit)) write_values(memory.own, address, count, stored);
-  if (Reaches && ((address + memory.echo) & kBandBit)) {
+  if (!HasBandPorts || !(address & kBandBit)) write_values(memory.own, address, count, stored);
+  if (HasBandPorts && ((address + memory.echo) & kBandBit)) {
     write_band<Config>(memory.spilled, address + memory.echo, count, stored);
   }
 }

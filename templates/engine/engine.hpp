@@ -1,5 +1,8 @@
-// Runs one phase's instructions on one band, one after another. Each unit has its only call site
-// here, since Vitis would build a second copy for a second one.
+// The engine: runs one phase's instructions on one band, one after another.
+//
+// This is the place to start reading. instruction.hpp fetches an instruction, and array.hpp,
+// vector.hpp or lookup.hpp runs it. movers.hpp has the reader and the writer on either side of the
+// engine. Each unit has its only call site here, since Vitis would build a copy for each one.
 #ifndef BAPIPE_ENGINE_HPP
 #define BAPIPE_ENGINE_HPP
 
@@ -26,22 +29,25 @@ instructions:
     Instruction in;
     entry = fetch<Config>(table, entry, action.stash, turn, in);
     if (in[kFlagUse] == kReadsFlag) in[immediate(kA)] = bits_of(non_finite ? 1.0f : 0.0f);
-    const auto everything = with_bands<Config, true>(in, tensors, fetched, spilled);
-    const auto operands = with_bands<Config, Config::kUsesDram>(in, tensors, fetched, spilled);
-    bool met = false;
+    // The vector unit moves messages, so it always has ports on the bands. The other units have
+    // them only if the stage keeps tensors in DRAM.
+    const auto vector_memory = with_bands<Config, true>(in, tensors, fetched, spilled);
+    const auto array_memory = with_bands<Config, Config::kUsesDram>(in, tensors, fetched, spilled);
+    bool met_non_finite = false;
     switch (in[kUnit]) {
       case kVector:
-        met = run_vector<Config>(in, seed, action.first_sample, everything, state, partials);
+        met_non_finite =
+            run_vector<Config>(in, seed, action.first_sample, vector_memory, state, partials);
         break;
       case kArray:
-        met = run_array<Config>(in, operands, state, weights, partials);
+        met_non_finite = run_array<Config>(in, array_memory, state, weights, partials);
         break;
       case kLookup:
-        if (builds<Config>(kLookup)) met = run_lookup<Config>(in, operands, state);
+        if (builds<Config>(kLookup)) met_non_finite = run_lookup<Config>(in, array_memory, state);
         break;
     }
-    non_finite =
-        in[kFlagUse] != kLowersFlag && (non_finite || (met && in[kFlagUse] == kRaisesFlag));
+    non_finite = in[kFlagUse] != kLowersFlag &&
+                 (non_finite || (met_non_finite && in[kFlagUse] == kRaisesFlag));
     BAPIPE_PROBE(retire(entry));
   }
 }

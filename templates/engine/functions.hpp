@@ -9,7 +9,7 @@
 
 namespace bapipe {
 
-// A lane has a multiplier and a comparator, and then the adder below.
+// The first half of a lane: its multiplier and its comparator.
 template <int V>
 void apply_lanes(int function, const Row<float, V>& a, const Row<float, V>& b,
                  const Row<float, V>& c, Row<float, V>& result) {
@@ -31,7 +31,8 @@ void apply_lanes(int function, const Row<float, V>& a, const Row<float, V>& b,
   }
 }
 
-// Takes in c, or what a reduction has so far. No instruction needs both.
+// The second half of a lane: its adder, which takes in c or a reduction's result so far.
+// No instruction needs both.
 template <class Config, int V>
 void combine_lanes(bool by_max, const Row<float, V>& other, Row<float, V>& result) {
 #pragma HLS inline
@@ -53,7 +54,7 @@ void rectify(Row<float, V>& values) {
 }
 
 // MurmurHash3's 32-bit finaliser.
-inline uint32_t scramble(uint32_t x) {
+inline uint32_t mix_bits(uint32_t x) {
 #pragma HLS inline
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;
@@ -63,7 +64,7 @@ inline uint32_t scramble(uint32_t x) {
 // Uniform in [0, 1), in steps of 2^-23.
 inline float uniform(uint32_t key, uint32_t sample, uint32_t element) {
 #pragma HLS inline
-  const uint32_t bits = scramble(scramble(key + sample) ^ element);
+  const uint32_t bits = mix_bits(mix_bits(key + sample) ^ element);
   return float_of(0x3f800000u | bits >> 9) - 1.0f;
 }
 
@@ -82,17 +83,17 @@ float apply_narrow(int function, float a, float b, float c, uint32_t key, uint32
                    uint32_t element) {
 #pragma HLS inline
   const unsigned chosen = Present & 1u << function;
-  const bool logistic = chosen >> kLogistic & 1, tangent = chosen >> kTanh & 1;
-  const bool squashes = logistic || tangent;
-  const float size = fabsf(a);
-  if (tangent && size < kTanhSeriesBelow) return tanh_series(a);
+  const bool is_logistic = chosen >> kLogistic & 1, is_tanh = chosen >> kTanh & 1;
+  const bool is_sigmoid = is_logistic || is_tanh;
+  const float magnitude = fabsf(a);
+  if (is_tanh && magnitude < kTanhSeriesBelow) return tanh_series(a);
 
   float power = 0.0f;
-  if (squashes || (chosen >> kExp & 1))
-    power = expf(tangent ? -(size + size) : logistic ? -size : a);
-  if (squashes || (chosen >> kDivide & 1)) {
-    const float rising = tangent ? 1.0f - power : 1.0f, falling = tangent ? -rising : power;
-    return (!squashes ? a : a < 0.0f ? falling : rising) / (squashes ? 1.0f + power : b);
+  if (is_sigmoid || (chosen >> kExp & 1))
+    power = expf(is_tanh ? -(magnitude + magnitude) : is_logistic ? -magnitude : a);
+  if (is_sigmoid || (chosen >> kDivide & 1)) {
+    const float rising = is_tanh ? 1.0f - power : 1.0f, falling = is_tanh ? -rising : power;
+    return (!is_sigmoid ? a : a < 0.0f ? falling : rising) / (is_sigmoid ? 1.0f + power : b);
   }
   if (chosen >> kLog & 1) return logf(a);
   if (chosen >> kSqrt & 1) return sqrtf(a);

@@ -21,7 +21,7 @@ namespace bapipe {
 constexpr int kRegisters = kAdvance;
 using Instruction = Row<int, kRegisters>;
 
-// Where a process stands in the loops around its phase.
+// Which turn of each Round the reader, the engine or the writer is in.
 struct Turn {
   int scan, outer, inner;
 
@@ -31,7 +31,8 @@ struct Turn {
   }
 };
 
-// Each process counts for itself, since a channel can have only one consumer.
+// Moves `turn` on to this band. Each of the three processes counts for itself, since a dataflow
+// channel can have only one consumer.
 inline void count_band(int band, int scan_step, const Phase& phase, Turn& turn) {
 #pragma HLS inline
   const bool wraps = turn.inner + 1 == phase.inner_bands;
@@ -78,6 +79,7 @@ fetch_fields:
     const int marks = named == kBand ? kBandBit : named == kBf16Band ? kBandBit | kBf16Bit : 0;
     in[origin(track)] += named == kStash ? stash : marks;
   }
+  // A reduction has nothing to resume in the first turn of its loops.
   in[kResumes] &= (turn.outer != 0) << kOuterBand | (turn.inner != 0) << kInnerBand;
   return entry + length + 1;
 }

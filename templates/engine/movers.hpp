@@ -30,9 +30,10 @@ burst_rounds:
   return first;
 }
 
-// A beat is a part of a band's word, or one or two whole ones. They meet in a parcel.
+// A beat may be narrower or wider than a band's word. Values cross between the two through a row of
+// registers that is as wide as the wider of them.
 template <class Config>
-struct Parcel {
+struct Gearbox {
   static constexpr unsigned kBeat = Config::kBeatLanes, kWord = Config::kLanes / 2;
   static constexpr unsigned kSize = larger(kBeat, kWord);
   static constexpr unsigned kBeats = kSize / kBeat, kWords = kSize / kWord;
@@ -41,9 +42,9 @@ struct Parcel {
 template <class Config, class Beat, class Band>
 void read_burst(const Beat* source, const Burst& burst, Band& band) {
 #pragma HLS inline
-  using Sizes = Parcel<Config>;
-  Row<uint32_t, Sizes::kSize> parcel;
-  parcel.fill(0);
+  using Sizes = Gearbox<Config>;
+  Row<uint32_t, Sizes::kSize> staged;
+  staged.fill(0);
   BAPIPE_PROBE(begin_loop("reader"));
 read_beats:
   for (unsigned i = 0; i < unsigned(burst.beats); ++i) {
@@ -51,10 +52,10 @@ read_beats:
     const Beat beat = BAPIPE_BEAT(source, i);
     for (unsigned lane = 0; lane < Sizes::kBeat; ++lane) {
 #pragma HLS unroll
-      parcel[i % Sizes::kBeats * Sizes::kBeat + lane] = bits_of(beat.lane[lane]);
+      staged[i % Sizes::kBeats * Sizes::kBeat + lane] = bits_of(beat.lane[lane]);
     }
     if (i % Sizes::kBeats == Sizes::kBeats - 1) {
-      write_words(band, burst.word + i / Sizes::kBeats * Sizes::kWords, Sizes::kWords, parcel);
+      write_words(band, burst.word + i / Sizes::kBeats * Sizes::kWords, Sizes::kWords, staged);
     }
     BAPIPE_PROBE(tick());
   }
@@ -70,17 +71,17 @@ void put_beat(Beat*& sink, unsigned i, const Beat& beat) {
 template <class Config, class Band, class Sink>
 void write_burst(const Band& band, const Burst& burst, Sink& sink) {
 #pragma HLS inline
-  using Sizes = Parcel<Config>;
+  using Sizes = Gearbox<Config>;
   BAPIPE_PROBE(begin_loop("writer"));
 write_beats:
   for (unsigned i = 0; i < unsigned(burst.beats); ++i) {
 #pragma HLS pipeline II=1
-    Row<uint32_t, Sizes::kSize> parcel;
-    read_words(band, burst.word + i / Sizes::kBeats * Sizes::kWords, Sizes::kWords, parcel);
+    Row<uint32_t, Sizes::kSize> staged;
+    read_words(band, burst.word + i / Sizes::kBeats * Sizes::kWords, Sizes::kWords, staged);
     Word<Sizes::kBeat> beat;
     for (unsigned lane = 0; lane < Sizes::kBeat; ++lane) {
 #pragma HLS unroll
-      beat.lane[lane] = float_of(parcel[i % Sizes::kBeats * Sizes::kBeat + lane]);
+      beat.lane[lane] = float_of(staged[i % Sizes::kBeats * Sizes::kBeat + lane]);
     }
     put_beat(sink, i, beat);
     BAPIPE_PROBE(tick());

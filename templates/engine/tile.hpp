@@ -1,4 +1,4 @@
-// The P by Q multipliers, with the operand that stays in them, and its successor.
+// The P by Q multipliers, the tile of B that they hold, and the shadow tile that comes next.
 #ifndef BAPIPE_TILE_HPP
 #define BAPIPE_TILE_HPP
 
@@ -14,10 +14,10 @@ struct Quantised {
   Row<typename Format::Value, N> value;
   Row<int, N / L> exponent;
 
-  // Gives each word its own exponent; if it `goes_on`, no less than the one that it had. The words
-  // after the first `count` values are zero.
+  // Gives each word its own exponent. With `same_square`, that is no less than the one that it had
+  // for the line before. The words after the first `count` values are zero.
   template <class Values>
-  void quantise(const Values& values, int count = N, bool goes_on = false) {
+  void quantise(const Values& values, int count = N, bool same_square = false) {
 #pragma HLS inline
     for (int w = 0; w < N / L; ++w) {
 #pragma HLS unroll
@@ -26,7 +26,7 @@ struct Quantised {
         value.template clear<L>(w);
         continue;
       }
-      const int shared = larger(goes_on ? exponent[w] : 0, largest_exponent<L>(values, w * L));
+      const int shared = larger(same_square ? exponent[w] : 0, largest_exponent<L>(values, w * L));
       exponent[w] = shared;
       for (int i = 0; i < L; ++i) {
 #pragma HLS unroll
@@ -95,7 +95,7 @@ struct Cells {
   }
 };
 
-// What a line is to the tile that it is loaded into.
+// Which cells of the tile a line of values is loaded into.
 enum Loading {
   kRow,
   kColumn,

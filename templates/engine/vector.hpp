@@ -49,13 +49,13 @@ int of_operand(const Row<int, N>& row, int first, int which) {
 
 template <int V>
 struct Operands {
-  Row<float, V> a, b, c, earlier;
+  Row<float, V> a, b, c, previous;
 };
 
 // Reads the first of the `wanted` operands, through one of the two ports.
 template <class Config, bool FromBand, class Tensors, class State, int V>
 void read_operand(const Instruction& in, const Point& at, int wanted, const Tensors& tensors,
-                  const State& state, Operands<V>& held) {
+                  const State& state, Operands<V>& operands) {
 #pragma HLS inline
   constexpr int L = Config::kLanes;
   const int which = wanted & 1 ? kA : wanted & 2 ? kB : wanted & 4 ? kC : kOut;
@@ -70,10 +70,10 @@ void read_operand(const Instruction& in, const Point& at, int wanted, const Tens
     read_from(of_operand(in, kSpace, which) == kState, tensors.own, state, address, lanes, values);
   }
   if (how & kOneValue) values.fill(values[address % L]);
-  if (which == kA) held.a = values;
-  if (which == kB) held.b = values;
-  if (which == kC) held.c = values;
-  if (which == kOut && !FromBand) held.earlier = values;
+  if (which == kA) operands.a = values;
+  if (which == kB) operands.b = values;
+  if (which == kC) operands.c = values;
+  if (which == kOut && !FromBand) operands.previous = values;
 }
 
 template <int V, int H>
@@ -108,15 +108,15 @@ BAPIPE_UNIT bool run_vector(const Instruction& in, uint32_t seed, int first_samp
 
   const int each_point = operands_read(in, kEachPoint);
   const int each_block = operands_read(in, kEachPoint | kEachBlock);
-  const float nothing = in[kByMax] ? float_of(0xff800000u) : 0.0f;
+  const float identity = in[kByMax] ? float_of(0xff800000u) : 0.0f;
   const int in_band = operands_in_band(in), output = in[kInPlace] ? 1 << kOut : 0;
-  Operands<V> held;
+  Operands<V> operands;
   Row<float, V> result, gathered;
   result.fill(0.0f);
-  held.a.fill(float_of(in[immediate(kA)]));
-  held.b.fill(float_of(in[immediate(kB)]));
-  held.c.fill(float_of(in[immediate(kC)]));
-  held.earlier.fill(0.0f);
+  operands.a.fill(float_of(in[immediate(kA)]));
+  operands.b.fill(float_of(in[immediate(kB)]));
+  operands.c.fill(float_of(in[immediate(kC)]));
+  operands.previous.fill(0.0f);
   gathered.fill(0.0f);
   Walk walk(in);
   Point at;
@@ -138,32 +138,32 @@ vector_cycles:
       continue;
     }
     const int fetched = unread & in_band, own = unread & ~in_band;
-    if (fetched) read_operand<Config, true>(in, at, fetched, tensors, state, held);
-    if (own) read_operand<Config, false>(in, at, own, tensors, state, held);
+    if (fetched) read_operand<Config, true>(in, at, fetched, tensors, state, operands);
+    if (own) read_operand<Config, false>(in, at, own, tensors, state, operands);
     unread = (fetched & (fetched - 1)) | (own & (own - 1));
     if (unread == 0) {
       Row<float, V / kFolds> a, b, c, other, part;
-      take_fold(held.a, fold, a);
-      take_fold(held.b, fold, b);
-      take_fold(held.c, fold, c);
+      take_fold(operands.a, fold, a);
+      take_fold(operands.b, fold, b);
+      take_fold(operands.c, fold, c);
       apply_lanes(in[kFunction], a, b, c, part);
       if (in[kFunction] >= kDivide) {
         part[0] = apply_narrow<Config::kNarrowFunctions>(
             in[kFunction], a[0], b[0], c[0], seed ^ in[kSalt], first_sample + at[kB], at[kA]);
       }
-      const bool exists = inside(in, at), goes_on = !first_block || in[kResumes];
-      if (!exists) part.fill(nothing);
+      const bool exists = inside(in, at), accumulates = !first_block || in[kResumes];
+      if (!exists) part.fill(identity);
       Row<float, V> carried;
       if (!first_block) {
         read_values(partials, slot * kSlot, V, carried);
-      } else if (goes_on) {
-        carried = held.earlier;
+      } else if (accumulates) {
+        carried = operands.previous;
       } else {
-        carried = held.c;
+        carried = operands.c;
       }
       take_fold(carried, fold, other);
-      if (goes_on || (exists && in[kFunction] == kMultiplyAdd)) {
-        combine_lanes<Config>(goes_on && in[kByMax], other, part);
+      if (accumulates || (exists && in[kFunction] == kMultiplyAdd)) {
+        combine_lanes<Config>(accumulates && in[kByMax], other, part);
       }
       put_fold(part, fold, result);
       fold = kFolds > 1 && !fold && !in[kNarrow];

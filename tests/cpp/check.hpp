@@ -37,7 +37,7 @@ struct TestConfig {
   static constexpr int kLanes = 4, kArrayRows = 8, kArrayColumns = 12, kVectorLanes = 8;
   static constexpr int kPartialBanks = 4, kVectorFolds = 1;
   static constexpr bool kFabricLaneAdders = false, kFabricAdders = false;
-  static constexpr bool kHasBf16 = true;
+  static constexpr bool kUsesBf16 = true;
   static constexpr unsigned kNarrowFunctions = ~0u;
   static constexpr int kReuseDistance = 16, kInPlaceDistance = 40;
   static constexpr int kArrayDepth = 30, kVectorDepth = 30, kLookupDepth = 10;

@@ -124,7 +124,7 @@ FAULTS = {
         ("engine/array.hpp", TICK, "sum += values[0];", "sum feeds its own float operator"),
         (
             "engine/engine.hpp",
-            r"met = run_array[^;]*;",
+            r"met_non_finite = run_array[^;]*;",
             r"\g<0>\g<0>",
             "one call site at engine/array",
         ),
