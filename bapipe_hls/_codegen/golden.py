@@ -163,7 +163,7 @@ class _Recorder:
             self.calls.append(
                 Call(
                     action,
-                    awaits=Awaits.of(mail.awaits),
+                    awaits=mail.awaits,
                     streamed=self._device.streamed_in,
                     inbox=beat,
                 )
@@ -174,7 +174,7 @@ class _Recorder:
         call.expected += [
             x for x in np.split(result, _tensor_starts(mail.out, layout.state)) if x.size
         ]
-        call.out_place = Place.of(mail.out.place)
+        call.out_place = mail.out.place
 
 
 def _tensor_starts(message: Message, state: State) -> list[int]:

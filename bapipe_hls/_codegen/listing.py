@@ -13,9 +13,10 @@ from bapipe_hls._codegen.tables import EncodedPhase, encode_tables
 from bapipe_hls._fpga.isa import BurstRow, Place, Round, Space, disassemble
 from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.passes.routines import PASSES
+from bapipe_hls._fpga.printer import names_for
 from bapipe_hls._fpga.tasks import Burst, Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
-from bapipe_hls._ir.printer import Names, format_primitive
+from bapipe_hls._ir.printer import format_primitive
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._text import printable
 from bapipe_host.manifest import StageManifest
@@ -78,7 +79,7 @@ class _Parts:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._program, self._layout = kernel, kernel.program, kernel.program.layout
         self._tables = encode_tables(kernel.program)
-        self._names = Names(self._layout.network.store)
+        self._names = names_for(kernel.program)
 
     def _cycles(self, task: Task) -> int:
         program = self._program
@@ -112,12 +113,10 @@ class _Parts:
                 for track, buffer in instruction.buffers.items():
                     packed = track is instruction.packed
                     space, address = self._program.chip.locate(routine, buffer, packed)
-                    space = Space.of(space)
                     if space not in (Space.BAND, Space.BF16_BAND):
                         yield _Placed(str(space), address, buffer, space is not Space.TENSORS)
             for buffer in (burst.band.buffer for burst in (*phase.fetches, *phase.spills)):
                 place, address = self._layout.locate_far(routine, buffer)
-                place = Place.of(place)
                 if place in (Place.DRAM, Place.DRAM_STASH, Place.INBOX):
                     scratch = place is Place.DRAM and buffer.home is Home.ACTIVATION
                     yield _Placed(str(place), address, buffer, not scratch)
@@ -164,8 +163,8 @@ class _Parts:
 
     def _burst(self, verb: str, burst: Burst, row: BurstRow) -> str:
         beat = self._program.shape.beat_lanes
-        space, address = self._program.chip.locate("", burst.near)
-        near = f"{self._names[burst.near]} at {Space.of(space)}[{address}]"
+        space, address = self._program.chip.locate("", burst.on_chip)
+        near = f"{self._names[burst.on_chip]} at {space}[{address}]"
         far = f"{self._names[burst.band.buffer]} at {row.place}[{row.first * beat}]"
         source, target = (far, near) if verb == "fetch" else (near, far)
         moves = (

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bapipe_hls._codegen.sources import KernelSources, digest_of
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.network import Pass
+from bapipe_hls._fpga.network import ForwardPass
 from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._graph.graph import Port
 from bapipe_hls._ir.views import Buffer, View
@@ -59,10 +59,10 @@ def _ports(design: Design) -> host.Ports:
         assert squeezed
         return _tensor_layout(squeezed, message.offsets)
 
-    def inputs(way: Pass, routine: str) -> dict[str, host.TensorLayout]:
+    def inputs(forward: ForwardPass, routine: str) -> dict[str, host.TensorLayout]:
         received, found = first[routine].from_host, {}
-        for name, view in way.inputs.items():
-            if window := way.windows.get(name):  # the host sends a first convolution's taps
+        for name, view in forward.inputs.items():
+            if window := forward.windows.get(name):  # the host sends a first convolution's taps
                 found[name] = replace(
                     _tensor_layout(view, received.offsets),
                     windows=[window.stride, window.dilation, window.pad_before],

@@ -34,7 +34,7 @@ class KernelTables:
             end_phase=phases.stop,
             beats_in=mail.from_host.size // beat,
             beats_out=mail.to_host // beat,
-            awaits=isa.Awaits.of(mail.awaits),
+            awaits=mail.awaits,
             stash=layout.chip.stash_address(micro_batch),
             dram_stash=layout.dram_stash_address(micro_batch) // beat,
             inbox=layout.inbox_address(micro_batch) // beat,
@@ -79,11 +79,11 @@ def _burst_row(program: Program, routine: str, burst: Burst) -> isa.BurstRow:
     low = floats // program.shape.beat_lanes
     scan, outer, inner = map(beats, band.advances)
     return isa.BurstRow(
-        place=isa.Place.of(place),
+        place=place,
         first=low + beats(band.start),
         beats=beats(band.size),
         # A band memory's word has half as many floats as the engine has lanes.
-        word=2 * program.chip.bands[burst.near][0] // program.shape.lanes,
+        word=2 * program.chip.bands[burst.on_chip].first_float // program.shape.lanes,
         advance=(scan, outer, inner),
         low=low,
         high=low + beats(band.buffer.size),

@@ -62,11 +62,6 @@ class _Spelled(Code):
     def __hash__(self) -> int:
         return hash(self.cpp)
 
-    @classmethod
-    def of(cls, name: Any) -> Self:
-        name = {"kHalvedBand": "kBf16Band", "": 0}.get(name, name)
-        return next(member for member in cls if member == name)
-
 
 # ---- Enums
 
@@ -107,7 +102,7 @@ class ArrayMode(Code):
     PACK_WEIGHTS = "No product: B is quantised, and stored in the weight memory."
 
 
-class Space(_Spelled):
+class Space(Code):
     """The on-chip memory that an operand lies in."""
 
     TENSORS = "Activations and their gradients, within one action."
@@ -159,7 +154,7 @@ class ReadBit(Code):
     ONE_VALUE = "One value is read, and copied to every lane.", 4
 
 
-class FlagUse(_Spelled):
+class FlagUse(Code):
     """What an instruction does with the stage's sticky flag for infinity and NaN."""
 
     RAISES_FLAG = "It raises the flag if it meets such a value."
@@ -271,20 +266,18 @@ def link(instruction: Instruction, locate: Locate) -> Instruction:
     """The instruction with addresses in place of its buffers, ready for `encode`."""
     spaces, origins, starts = {}, dict(instruction.origins), {}
     for track, buffer in instruction.buffers.items():
-        space, starts[track] = locate(buffer, track is instruction.packed)
-        spaces[track] = Space.of(space)
+        spaces[track], starts[track] = locate(buffer, track is instruction.packed)
         origins[track] = starts[track] + origins.get(track, 0)
     echo_offset = 0
     if instruction.echo:
         space, start = locate(instruction.echo, False)
-        echo_offset = BAND_BIT + BF16_BIT * (Space.of(space) is Space.BF16_BAND)
+        echo_offset = BAND_BIT + BF16_BIT * (space is Space.BF16_BAND)
         echo_offset += start - starts[Track.OUT]
     return replace(
         instruction,
         spaces=spaces,
         origins=origins,
         echo_offset=echo_offset,
-        flag_use=FlagUse.of(instruction.flag_use),
         buffers={},
         packed=None,
         echo=None,

@@ -23,7 +23,7 @@ from bapipe_host.manifest import KernelAction
 from bapipe_host.packing import Array
 
 
-def deciding_buffers(network: Network) -> set[Buffer]:
+def deciding_buffers(network: Network) -> frozenset[Buffer]:
     """The activations that are compared, quantised or rounded to bf16."""
     deciding = (
         {*COMPARISONS, Op.PRODUCT}
@@ -49,7 +49,7 @@ class Observer:
         device: CheckedDevice,
         program: Program,
         actions: Sequence[KernelAction],
-        wanted: set[Buffer],
+        wanted: frozenset[Buffer],
         records: Sequence[dict[Buffer, Array]],
     ) -> None:
         self._device, self._program = device, program
