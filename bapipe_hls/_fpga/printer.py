@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from textwrap import indent
@@ -32,27 +32,36 @@ def names_for(result: PassResult) -> Names:
 
 
 def format_result(
-    result: PassResult, routine: str | None = None, names: Names | None = None
+    result: PassResult,
+    routine: str | None = None,
+    layers: Container[str] | None = None,
+    names: Names | None = None,
 ) -> str:
-    """All routines, or just the one named. A network has "forward", "backward" and "predict"."""
+    """All routines, or just the one named. A network has "forward", "backward" and "predict".
+
+    Given `layers`, it shows only their primitives, or the phases that have one of their tasks.
+    """
     names = names or names_for(result)
     if isinstance(result, Network):
-        parts = _network(result, routine, names)
-    elif isinstance(result, Program):
-        parts = _stage(result.layout, routine, names, result)
+        parts = _network(result, routine, layers, names)
     else:
-        parts = _stage(result, routine, names, None)
+        parts = _stage(result, routine, layers, names)
     return "\n".join(f"{name}:\n{indent(text, '  ')}" for name, text in parts if text)
 
 
-def _network(network: Network, only: str | None, names: Names) -> Iterator[tuple[str, str]]:
+def _network(
+    network: Network, only: str | None, wanted: Container[str] | None, names: Names
+) -> Iterator[tuple[str, str]]:
     layer_names, tier = [layer.name for layer in network.graph.layers], network.tier
     routines = {
         "forward": list(zip(layer_names, network.training.layers, strict=True)),
         "backward": list(zip(layer_names, network.backward, strict=True))[::-1],
         "predict": list(zip(layer_names, network.prediction.layers, strict=True)),
     }
-    shown = {name: routines[name] for name in ([only] if only else routines)}
+    shown = {
+        name: [layer for layer in routines[name] if wanted is None or layer[0] in wanted]
+        for name in ([only] if only else routines)
+    }
     for name, layers in shown.items():
         yield name, format_layers(layers, names)
     used = buffers_of(p for layers in shown.values() for _, layer in layers for p in layer)
@@ -64,19 +73,26 @@ def _named(buffer: Buffer, bf16: Container[Buffer], names: Names) -> str:
 
 
 def _stage(
-    stage: StageCode, only: str | None, names: Names, program: Program | None
+    result: StageCode | Program, only: str | None, wanted: Container[str] | None, names: Names
 ) -> Iterator[tuple[str, str]]:
+    def is_wanted(phase: Phase) -> bool:
+        return wanted is None or any(task.owner in wanted for task in phase.tasks)
+
+    stage = result.layout if isinstance(result, Program) else result
     for name in [only] if only else stage.blocks:
-        lines = []
-        show = partial(_instruction, program, name) if program else partial(_task, names)
+        show = partial(_task, names)
+        if isinstance(result, Program):
+            show = partial(_instruction, result, name)
+        texts = []
         for block in stage.blocks[name]:
-            text = "\n".join(x for phase in block.phases for x in _phase(phase, names, show))
-            lines.append(
-                f"scan of {block.steps} steps:\n{indent(text, '  ')}" if block.steps > 1 else text
-            )
-        yield name, "\n".join(lines)
-        if isinstance(stage, Layout) and not program:
-            yield f"addresses in {name}", "\n".join(_addresses(stage, name, names))
+            phases = filter(is_wanted, block.phases)
+            if text := "\n".join(line for x in phases for line in _phase(x, names, show)):
+                scan = f"scan of {block.steps} steps:\n{indent(text, '  ')}"
+                texts.append(scan if block.steps > 1 else text)
+        yield name, "\n".join(texts)
+        if isinstance(result, Layout):
+            addresses = _addresses(result, name, filter(is_wanted, stage.phases(name)), names)
+            yield f"addresses in {name}", "\n".join(addresses)
 
 
 def _phase(phase: Phase, names: Names, show: Callable[[Task], str]) -> Iterator[str]:
@@ -117,10 +133,12 @@ def _task(names: Names, task: Task) -> str:
     return f"{text}\n    then {', '.join(effects)}" if effects else text
 
 
-def _addresses(layout: Layout, routine: str, names: Names) -> Iterator[str]:
-    """Of each buffer that the routine uses, in order of first use."""
+def _addresses(
+    layout: Layout, routine: str, phases: Iterable[Phase], names: Names
+) -> Iterator[str]:
+    """Of each buffer that the phases use, in order of first use."""
     used: dict[Buffer, None] = {}
-    for phase in layout.phases(routine):
+    for phase in phases:
         on_chip = buffers_of(task.primitive for task in phase.tasks)
         bursts = ([x.band.buffer, x.on_chip] for x in (*phase.fetches, *phase.spills))
         used |= dict.fromkeys(chain(on_chip, *bursts))

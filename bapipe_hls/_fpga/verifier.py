@@ -6,14 +6,15 @@ stage and notes what each write overwrites.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 from bapipe_hls._fpga.compile import PassResult
 from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, PASSES, StageCode
+from bapipe_hls._fpga.network import ByLayer, Network
+from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, PASSES, Section, StageCode
 from bapipe_hls._fpga.printer import names_for
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
@@ -39,21 +40,35 @@ def verify_result(result: PassResult, done: Iterable[str]) -> None:
             _verify_addresses(result, names)
 
 
+@contextmanager
+def _within(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidIrError as error:
+        error.add_note(f"in {where}")
+        raise
+
+
 def _verify_network(network: Network, done: set[str], names: Names) -> None:
+    def named(layers: ByLayer) -> list[Section]:
+        return [(x.name, own) for x, own in zip(network.graph.layers, layers, strict=True)]
+
     training, prediction = network.training, network.prediction
-    step = [*chain(*training.layers), *chain(*network.backward[::-1])]
     sent = (*training.inputs.values(), training.shares, network.targets, network.target_weights)
-    for primitives, given, output in (
-        (step, sent, network.loss),
-        (list(chain(*prediction.layers)), prediction.inputs.values(), prediction.output),
+    for layers, given, output in (
+        (named(training.layers) + named(network.backward)[::-1], sent, network.loss),
+        (named(prediction.layers), prediction.inputs.values(), prediction.output),
     ):
-        verify_primitives(primitives, network.lanes, names)
-        defined = verify_order(primitives, (view.buffer for view in given if view), names)
+        defined = {view.buffer for view in given if view}
+        for name, primitives in layers:
+            with _within(f"the layer {name!r}"):
+                verify_primitives(primitives, network.lanes, names)
+                defined = verify_order(primitives, defined, names)
+                for primitive in primitives:
+                    for problem in _network_problems(network, primitive, done, names):
+                        raise InvalidIrError(problem, primitive, names)
         if output.buffer not in defined:
             raise InvalidIrError(f"nothing writes the result, {names[output.buffer]}")
-        for primitive in primitives:
-            for problem in _network_problems(network, primitive, done, names):
-                raise InvalidIrError(problem, primitive, names)
 
 
 def _network_problems(
@@ -83,12 +98,12 @@ def _network_problems(
 
 def _verify_stage(stage: StageCode, done: set[str], names: Names) -> None:
     for name, blocks in stage.blocks.items():
-        for block in blocks:
-            verify_primitives((task.primitive for task in block.tasks), stage.network.lanes, names)
-            for phase in block.phases:
-                for task in phase.tasks:
-                    for problem in _task_problems(stage, name, block.steps, phase, task, done):
-                        raise InvalidIrError(f"in {name}, {problem}", task.primitive, names)
+        for steps, phase in ((block.steps, phase) for block in blocks for phase in block.phases):
+            for task in phase.tasks:
+                with _within(f"{task.owner!r}, in the routine {name!r}"):
+                    verify_primitives([task.primitive], stage.network.lanes, names)
+                    for problem in _task_problems(stage, name, steps, phase, task, done):
+                        raise InvalidIrError(problem, task.primitive, names)
     if "add_bursts" not in done:  # afterwards bands stand for activations, and addresses show more
         _verify_flow(stage, "add_transfers" in done, names)
 
@@ -135,7 +150,8 @@ def _verify_flow(stage: StageCode, has_transfers: bool, names: Names) -> None:
             else:
                 given |= set(routine.receives)
             tasks = (task for block in stage.blocks[name] for task in block.tasks)
-            made = verify_order((task.primitive for task in tasks), given, names)
+            with _within(f"the routine {name!r}"):
+                made = verify_order((task.primitive for task in tasks), given, names)
             for buffer in routine.sends:
                 if buffer not in made:
                     raise InvalidIrError(f"{name} sends {names[buffer]}, which it does not have")

@@ -1,7 +1,8 @@
 """Prints primitives as text, for people to read.
 
 Each primitive takes a line for its loops and a line for what it computes. Loops that run once are
-left out. A subscript is an address within the buffer, in values:
+left out. A subscript is an address within the buffer, in values. The loops that run outside the
+instruction come first, marked `step` for a scan or `band`.
 
     fc:
       for i<2 j<3 k<4:  # matrix product
@@ -84,7 +85,7 @@ def format_primitive(primitive: Primitive, names: Names | None = None) -> str:
 
     def text(operand: Operand) -> str:
         if not isinstance(operand, Access):
-            return f"{operand:g}"
+            return f"{operand:.8g}"
         return f"{names[operand.buffer]}[{_index(operand.address, letters)}]"
 
     if chosen is not None:

@@ -5,7 +5,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from bapipe_hls._ir.primitive import Access, Op, Primitive, scan_groups
+from bapipe_hls._ir.primitive import Access, Op, Primitive
 from bapipe_hls._ir.printer import Names, format_primitive
 from bapipe_hls._ir.views import Buffer, Home
 
@@ -25,9 +25,14 @@ class InvalidIrError(AssertionError):
     def __init__(
         self, problem: str, primitive: Primitive | None = None, names: Names | None = None
     ) -> None:
-        super().__init__(
-            f"{problem}\n{format_primitive(primitive, names)}" if primitive else problem
-        )
+        super().__init__(f"{problem}\n{_shown(primitive, names)}" if primitive else problem)
+
+
+def _shown(primitive: Primitive, names: Names | None) -> str:
+    try:
+        return format_primitive(primitive, names)
+    except (IndexError, ValueError):  # its indices do not fit its loops or its axes
+        return repr(primitive)
 
 
 def verify_primitives(primitives: Iterable[Primitive], lanes: int, names: Names) -> None:
@@ -44,15 +49,14 @@ def verify_order(
 ) -> set[Buffer]:
     """Checks that no activation is read before it is written. Returns all that then have values."""
     defined = set(given)
-    for _, body in scan_groups(primitives):
-        for primitive in body:
-            read = [*primitive.inputs, primitive.out] if primitive.adds_to_out else primitive.inputs
-            for buffer in (x.buffer for x in read):
-                if buffer.home is Home.ACTIVATION and buffer not in defined:
-                    raise InvalidIrError(
-                        f"{names[buffer]} is read before it is written", primitive, names
-                    )
-            defined.add(primitive.out.buffer)
+    for primitive in primitives:
+        read = [*primitive.inputs, primitive.out] if primitive.adds_to_out else primitive.inputs
+        for buffer in (x.buffer for x in read):
+            if buffer.home is Home.ACTIVATION and buffer not in defined:
+                raise InvalidIrError(
+                    f"{names[buffer]} is read before it is written", primitive, names
+                )
+        defined.add(primitive.out.buffer)
     return defined
 
 

@@ -12,6 +12,7 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients
+from support.compiling import verify_like
 from support.designs import checked, forced_plan, interpreted
 
 ELEMENTWISE = [
@@ -175,6 +176,8 @@ def random_case(seed, tmp_path, precision="fp32"):
 
 def assert_matches_autograd(seed, tmp_path, run):
     plan, module, x = random_case(seed, tmp_path)
+    for program in plan._design.programs:
+        verify_like(program)
     loss, outputs = plan._design.network.recipe.loss, module(*x).detach()
     y = torch.randn(outputs.shape) if loss == "mse" else torch.randint(5, outputs.shape[:-1])
     with run(plan) as pipeline:

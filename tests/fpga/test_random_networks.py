@@ -10,6 +10,7 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
+from support.compiling import verify_like
 from support.designs import checked, forced_plan, interpreted
 
 
@@ -85,6 +86,8 @@ def random_case(seed, tmp_path, precision="fp32"):
 
 def assert_matches_autograd(seed, tmp_path, run):
     plan, module, (x, y), samples, loss = random_case(seed, tmp_path)
+    for program in plan._design.programs:
+        verify_like(program)
     with run(plan) as pipeline:
         value, gradients = pipeline_gradients(pipeline, plan, x, y)
     expected_value, expected = autograd(module, x, y, samples, loss)
