@@ -8,7 +8,7 @@ from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.units.engine import logic_of
 from bapipe_hls._fpga.units.memories import (
     BANDS,
-    Placement,
+    MemoryKinds,
     bank_depth,
     geometry,
     placements,
@@ -32,7 +32,7 @@ class Memory(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Kernel:
     program: Program
-    placement: Placement
+    placement: MemoryKinds
     resources: Resources
     beside: Resources  # the part of them that its region's links take
 

@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from bapipe_hls._fpga.isa import Instruction, Place, Unit, entry_count, points
+from bapipe_hls._fpga.isa import Instruction, Place, entry_count
 from bapipe_hls._fpga.layout import ChipMap, Layout
 from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.shape import EngineShape, Extras, extras_for
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
-from bapipe_hls._fpga.units.array import array_partial_rows, lower_product, lower_quantise
-from bapipe_hls._fpga.units.engine import instruction_cycles
-from bapipe_hls._fpga.units.lookup import lower_lookup
+from bapipe_hls._fpga.units.engine import instruction_cycles, lower_primitive, partial_rows
 from bapipe_hls._fpga.units.memories import Tables
 from bapipe_hls._fpga.units.movers import Mover, Paces, burst_cycles, phase_cycles
-from bapipe_hls._fpga.units.vector import lower_vector
-from bapipe_hls._ir.primitive import Op
 
 
 def lower_stage(layout: Layout, shape: EngineShape, paces: Paces) -> "Program":
@@ -25,30 +21,14 @@ def lower_stage(layout: Layout, shape: EngineShape, paces: Paces) -> "Program":
 
 
 def lower(task: Task, shape: EngineShape) -> Instruction:
-    """The task as an instruction for the unit that runs its kind of primitive."""
-    primitive = task.primitive
-    if primitive.op is Op.PRODUCT:
-        instruction = lower_product(primitive, shape)
-    elif primitive.op is Op.LOOKUP:
-        instruction = lower_lookup(primitive, shape.lanes)
-    elif primitive.op is Op.QUANTISE:
-        instruction = lower_quantise(primitive, shape)
-    else:
-        instruction = lower_vector(primitive, shape)
+    """The primitive's instruction, with what the task adds to it."""
     return replace(
-        instruction,
+        lower_primitive(task.primitive, shape),
         rectifies=task.rectifies,
         stores_bf16=task.stores_bf16,
         flag_use=task.flag_use,
         echo=task.echo,
     )
-
-
-def partial_rows(instruction: Instruction) -> int:
-    """How many rows of partial results the instruction keeps."""
-    if instruction.unit is Unit.VECTOR:
-        return points(instruction.rows) if instruction.sums else 0
-    return array_partial_rows(instruction) if instruction.unit is Unit.ARRAY else 0
 
 
 @dataclass(frozen=True, eq=False)
