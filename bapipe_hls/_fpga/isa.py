@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
+from functools import lru_cache
 from itertools import product
 from operator import attrgetter
 from pathlib import Path
@@ -584,6 +585,7 @@ def cpp_row(row: Row) -> str:
     return _cpp_value(row)
 
 
+@lru_cache(maxsize=2**14)  # a large model's table has 100,000 entries, and few that differ
 def cpp_entry(entry: Entry) -> str:
     """The entry as an initialiser, with the header's names in place of numbers."""
     if entry.field == LENGTH_FIELD:

@@ -192,7 +192,7 @@ def test_bad_requests(project, build, tmp_path):
     assert "has no board 3" in build(folder, "hw", "--board", "3", status=2).err
     assert "bapipe generate PLAN" in build(tmp_path / "none", "hw", status=2).err
     (folder / "bitstreams").write_text("mine")
-    assert "is not a folder that you can write to" in build(folder, "hw", status=2).err
+    assert "bitstreams is not a folder" in build(folder, "hw", status=2).err
     record = (folder / "build.json").read_text()
     for old, new, message in (
         ('"version": 1', '"version": 2', "format version 2"),
