@@ -12,6 +12,7 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._codegen import golden
 from bapipe_hls._codegen.project import project_files
+from bapipe_hls._planner.plan import design_of
 from support import models
 from support.designs import forced_plan
 from support.graphs import small_mlp
@@ -63,7 +64,7 @@ def streaming_project(folder, **options):
     model = models.export(module, (3, 16, 16), folder / "m.onnx")
     links = {"cluster": "2xu50", "link": "aurora", "schedule": "1f1b-as"}
     plan = forced_plan(model, 8, 2, [3, 9], band_values=500, **links, **options)
-    assert all(plan._design.programs[1].layout.streams)
+    assert all(design_of(plan).programs[1].layout.streams)
     return bp.generate(plan, folder / "hw")
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._fpga.units.memories import bram18_blocks, table_blocks, uram_blocks
+from bapipe_hls._planner.plan import design_of
 from support import models
 from support.designs import forced_plan, sources_of
 
@@ -49,7 +50,7 @@ def test_the_blocks_that_the_sources_declare_are_those_of_the_estimate(options, 
     module = nn.Sequential(models.Block(8, 16, 2), nn.Conv2d(16, 8, 3))
     model = models.export(module, (8, 64, 64), tmp_path / "m.onnx")
     plan = forced_plan(model, 4, 2, [3], loss="mse", **options)
-    for sources, kernel in zip(sources_of(plan), plan._design.kernels, strict=True):
+    for sources, kernel in zip(sources_of(plan), design_of(plan).kernels, strict=True):
         shape, name = kernel.program.shape, sources.name
         text = sources.files[f"{name}/{name}.cpp"].decode()
         blocks = declared_blocks(text, shape.lanes)

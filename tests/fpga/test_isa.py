@@ -11,6 +11,7 @@ from torch import nn
 
 from bapipe_hls._fpga import isa
 from bapipe_hls._fpga.isa import Entry, Function, Instruction, Loop, Read, Space, Track, Unit
+from bapipe_hls._planner.plan import design_of
 from support import models, sequences
 from support.designs import forced_plan, sources_of
 
@@ -37,7 +38,7 @@ def plans(tmp_path_factory):
 
 def instructions_of(plan):
     """Each as it was lowered, and as it was linked, in the order of the table."""
-    (program,) = plan._design.programs
+    (program,) = design_of(plan).programs
     for routine in program.layout.blocks:
         for phase in program.layout.phases(routine):
             for lowered in (program.instructions[task] for task in phase.tasks):

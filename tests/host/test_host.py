@@ -5,6 +5,7 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._planner.plan import design_of
 from bapipe_host.manifest import ManifestError, TensorLayout, parse_manifest
 from bapipe_host.packing import window
 from bapipe_host.stage import StageDriver
@@ -14,7 +15,7 @@ from support.designs import forced_plan, sources_of
 @pytest.fixture
 def manifest(mlp_file):
     plan = forced_plan(bp.load(mlp_file), 4, 2, cuts=[1])
-    return manifest_of(plan._design, sources_of(plan))
+    return manifest_of(design_of(plan), sources_of(plan))
 
 
 def test_a_manifest_comes_back_whole(manifest):

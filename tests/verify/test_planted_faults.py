@@ -7,6 +7,7 @@ import pytest
 from torch import nn
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.designs import forced_plan, sources_of
@@ -20,7 +21,7 @@ def verified_with(tmp_path, file, pattern, replacement, precision="fp32", plan=N
     text, count = re.subn(pattern, replacement, kernel.files[file].decode())
     assert count
     result = verify(
-        plan._design, kernels=[replace(kernel, files=kernel.files | {file: text.encode()})]
+        design_of(plan), kernels=[replace(kernel, files=kernel.files | {file: text.encode()})]
     )
     assert not result.ok
     return result
@@ -152,12 +153,12 @@ def test_ill_conditioned_batchnorm_raises_no_false_alarm(precision, tmp_path):
         return nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(24, 4))
 
     model = models.export(models.seeded(build), (24,), tmp_path / "m.onnx")
-    assert verify(forced_plan(model, 8, 2, precision=precision)._design).ok
+    assert verify(design_of(forced_plan(model, 8, 2, precision=precision))).ok
 
 
 def test_a_model_with_a_logarithm_raises_no_false_alarm(tmp_path):
     module = models.Function(lambda m, x: m.fc(x.log()), fc=nn.Linear(5, 3))
-    assert verify(forced_plan(models.export(module, (5,), tmp_path / "m.onnx"), 4, 2)._design).ok
+    assert verify(design_of(forced_plan(models.export(module, (5,), tmp_path / "m.onnx"), 4, 2))).ok
     module.body = lambda m, x: m.fc((-x * x).log())
     with pytest.raises(bp.InputError, match="The model itself gives infinity or NaN"):
-        verify(forced_plan(models.export(module, (5,), tmp_path / "m.onnx"), 4, 2)._design)
+        verify(design_of(forced_plan(models.export(module, (5,), tmp_path / "m.onnx"), 4, 2)))

@@ -19,7 +19,6 @@ from bapipe_hls._resources import Resources
 
 Counts = NDArray[np.int64]
 MemoryKinds = Mapping[str, str]  # "bram" or "uram", for each memory
-Placement = MemoryKinds
 
 _BRAM18_SHAPES = ((16384, 1), (8192, 2), (4096, 4), (2048, 9), (1024, 18), (512, 36))
 _URAM_DEPTH, _URAM_WIDTH = 4096, 72

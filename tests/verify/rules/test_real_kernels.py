@@ -9,6 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._fpga.shape import ADDER_KINDS
+from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._verify.rules.checks import check_sources
 from support import models, sequences
 from support.designs import even_cuts, forced_plan, sources_of
@@ -32,7 +33,7 @@ def middle(cnn):
 
 
 def checked(plan, index, edit=lambda files: files):
-    kernel, sources = plan._design.kernels[index], sources_of(plan)[index]
+    kernel, sources = design_of(plan).kernels[index], sources_of(plan)[index]
     sources, receivers = (
         replace(sources, files=edit(sources.files)),
         sum(kernel.program.layout.streams),
@@ -41,11 +42,11 @@ def checked(plan, index, edit=lambda files: files):
 
 
 def assert_sound(plan, index=0):
-    assert checked(plan, index) == ([], plan._design.kernels[index].resources.dsp)
+    assert checked(plan, index) == ([], design_of(plan).kernels[index].resources.dsp)
 
 
 def test_a_stage_between_two_stream_links(middle):
-    program = middle._design.programs[1]
+    program = design_of(middle).programs[1]
     assert program.extras.uses_dram
     assert all(program.layout.streams)
     assert_sound(middle, 1)
@@ -55,16 +56,16 @@ def test_a_stage_between_two_stream_links(middle):
 def test_each_choice_of_adders(fabric_adders, cnn):
     precision, widths = ("fp32", (3, 1, 2)) if fabric_adders % 2 else ("bfp16", (2, 3, 1))
     plan = forced_plan(cnn, 4, 2, widths=widths, precision=precision, optimizer="adam")
-    (stage,) = plan._design.stages
+    (stage,) = design_of(plan).stages
     stage = replace(stage, engine=replace(stage.shape, fabric_adders=fabric_adders))
-    assert_sound(bp.Plan(cnn, plan._graph, replace(plan._design, stages=(stage,))))
+    assert_sound(bp.Plan(cnn, contents_of(plan).graph, replace(design_of(plan), stages=(stage,))))
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "bfp16", "lanes": 8, **STREAMS}])
 def test_lookups_and_scans(options, tmp_path):
     model = models.export(sequences.Gnmt(), sequences.copying_task(2)[0], tmp_path / "m.onnx")
     plan = forced_plan(model, 4, 2, even_cuts(model, 2), **options)
-    assert plan._design.programs[0].extras.units
+    assert design_of(plan).programs[0].extras.units
     assert_sound(plan)
 
 
