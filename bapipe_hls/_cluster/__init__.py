@@ -1,1 +1,1 @@
-"""Boards, and the chains that users make of them."""
+"""Devices, the clusters that users make of them, and the files that describe both."""

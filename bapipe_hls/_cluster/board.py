@@ -10,7 +10,7 @@ from bapipe_hls._resources import Resources
 
 # Fuller regions rarely close timing. These are the caps that FINN uses.
 _LUT_PERCENT, _BLOCK_PERCENT = 70, 80
-_CRAMPED = 0.6
+_CRAMPED = 0.6  # a region with less than this share of the next one's LUTs holds no receivers
 _MOST_REGIONS = 16  # the largest chips have four
 LINK_WORD_BYTES = 64
 
@@ -70,7 +70,7 @@ class _Banks(_Sourced):
 
 
 def _overlap(bank: str, other: str) -> bool:
-    """As HBM[0:15] does with HBM[8]."""
+    """Whether two banks share memory, as HBM[0:15] does with HBM[8]."""
     (kind, *ends), (other_kind, *other_ends) = (
         re.findall(r"\w+", x.upper()) for x in (bank, other)
     )
@@ -110,12 +110,16 @@ class _Device(Table):
 
 
 class Processor(_Device):
+    """A GPU or a CPU."""
+
     flow: Annotated[Literal["torch"], Lower]
     compute: _Compute
     memory: _Memory
 
 
 class Board(_Device):
+    """An FPGA board."""
+
     part: Word
     flow: Annotated[Literal["vitis", "vivado"], Lower]
     platform: Word | None = None
@@ -144,8 +148,11 @@ class Board(_Device):
         ]
 
     def receivers_region(self, region: int) -> int:
-        """Where the receivers of that region's stage go. A region that has lost much to the shell
-        needs all the rest for its engine, so the next one takes them."""
+        """The region that holds the stream receivers of that region's stage.
+
+        A region that has lost much to the shell needs all the rest for its engine, so the next
+        region takes them.
+        """
         luts = self.regions.lut
         is_cramped = region + 1 < len(luts) and luts[region] < _CRAMPED * luts[region + 1]
         return region + is_cramped
@@ -171,7 +178,7 @@ class Board(_Device):
         return found
 
     def allocatable_bytes(self, region: int) -> int:
-        """In its bank or pool: an equal share of the memory, unless the file says otherwise."""
+        """The size of a region's bank or pool: an equal share, unless the file says otherwise."""
         whole, given = self.memory.bytes, self.memory.region_bytes
         return min(
             min(given[x], whole) if x < len(given) else whole // len(self.regions.lut)
@@ -196,7 +203,7 @@ class Board(_Device):
 
     @property
     def takes_aurora(self) -> bool:
-        """Both ends of a link must have the same beat."""
+        """Whether its beat is as wide as a link's word. Both ends of a link need the same beat."""
         return self.memory.port_bits // 8 >= LINK_WORD_BYTES
 
 

@@ -34,17 +34,18 @@ def known_boards() -> dict[str, Board]:
 
 
 def device_named(name: str, own: Mapping[str, Device]) -> Device:
+    """One of `own`, or else a built-in device."""
     check_choice("board", name, {**_files(), **own})
     return own[name] if name in own else _built_in(name)
 
 
 def device_in_file(data: Mapping[str, Any], stem: str) -> Device:
-    """Unless it has a `name`, it goes by its file's."""
+    """The device of a board file. Unless the file gives a `name`, it takes the file's own."""
     return device_from({"name": re.sub(r"^[^a-z]+|[^a-z0-9_.-]", "", stem.lower()), **data})
 
 
 def device_from(data: Mapping[str, Any]) -> Device:
-    """With `base`, it has that device's figures wherever it gives none."""
+    """Checks a device's figures. With a `base`, it has that device's wherever it gives none."""
     given, data = set(data), dict(data)
     if (base := data.pop("base", None)) is not None:
         for key, value in device_named(str(base).strip().lower(), {}).model_dump().items():

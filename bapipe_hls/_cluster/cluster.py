@@ -1,4 +1,4 @@
-"""A chain of devices, the links between them, and the sites in it that can each hold a stage."""
+"""A chain of devices, the links between them, and the workers that can each run a stage."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from bapipe_hls._cluster.board import Board, Device, Processor
 from bapipe_hls._cluster.tables import Rate, Seconds, Table
 from bapipe_hls._resources import Resources
 
-_MOST_CHOICES = 20  # of sites for a number of stages, to try them all
+_MOST_CHOICES = 20  # if there are no more ways to choose the workers, all are tried
 
 
 class Link(Table):
@@ -28,12 +28,14 @@ AURORA_LINK = Link(rate=12.5e9, latency=1e-6, aurora=True)
 
 
 @dataclass(frozen=True)
-class Site:
+class Worker:
+    """What runs one stage: a GPU, a CPU process, or one die region (SLR) of an FPGA."""
+
     device: Device
     position: int  # of the device in the chain
-    region: int
-    aurora_cores: int = 0  # in this region, for its board's cables
-    may_stream: bool = False
+    region: int  # the SLR, or 0
+    aurora_cores: int = 0  # that lie in this region, for its board's cables
+    may_stream: bool = False  # it has another region or an Aurora link beside it
     served: tuple[int, ...] = ()  # for each receiver that may lie here, the region of its stage
 
     @property
@@ -48,6 +50,7 @@ class Site:
 
     @cached_property
     def budget(self) -> Resources:
+        """What a kernel may use of the region."""
         return self.board.budgets[self.region]
 
     @property
@@ -56,14 +59,14 @@ class Site:
 
     @cached_property
     def kind(self) -> object:
-        """Sites of one kind can take the same stages, at the same speed."""
+        """A key that is equal for workers that can take the same stages, at the same speed."""
         is_board = isinstance(self.device, Board)
         budget = (self.budget, self.bank_bytes) if is_board else None
-        guests = tuple(region != self.region for region in self.served)
-        return self.device.name, budget, self.aurora_cores, self.may_stream, guests
+        next_door = tuple(region != self.region for region in self.served)
+        return self.device.name, budget, self.aurora_cores, self.may_stream, next_door
 
-    def shares_bank(self, other: "Site") -> bool:
-        """Whether stages on the two draw on one DRAM bank. It is true of a site and itself."""
+    def shares_bank(self, other: "Worker") -> bool:
+        """Whether stages on the two draw on one DRAM bank. It is true of a worker and itself."""
         return self.position == other.position and other.region in self._bank_sharers
 
     @cached_property
@@ -76,6 +79,7 @@ class Site:
 
     @property
     def power(self) -> float:
+        """A rough size, by which workers of one cluster are ranked."""
         return self.budget.lut if isinstance(self.device, Board) else self.device.compute.flops
 
     def __str__(self) -> str:
@@ -89,18 +93,21 @@ def region_count(device: Device) -> int:
 
 @dataclass(frozen=True)
 class Cluster:
+    """Devices in a chain. Neighbours have a cable, or talk through the host."""
+
     devices: tuple[Device, ...]
     links: tuple[Link | None, ...]  # after each device but the last; None is through the host
     addresses: tuple[str | None, ...]
     what_if_rate: float | None = None  # every transfer has a link of its own, at this rate
     commands: tuple[str | None, ...] = ()  # that start Python on each board, if any is given
-    files: tuple[Path, ...] = field(default=(), compare=False)  # that it was read from
+    files: tuple[Path, ...] = field(default=(), compare=False)  # the ones it was read from
 
     @property
     def has_fpgas(self) -> bool:
         return isinstance(self.devices[0], Board)
 
     def _cables(self, position: int) -> int:
+        """How many Aurora links end at that device."""
         return sum(bool(x and x.aurora) for x in self.links[max(position - 1, 0) : position + 1])
 
     @property
@@ -113,9 +120,14 @@ class Cluster:
             if self._cables(position) > (len(card.qsfp.ports) if card.qsfp else 0)
         ]
 
+    @property
+    def sites(self) -> list[Worker]:
+        return self.workers
+
     @cached_property
-    def sites(self) -> list[Site]:
-        sites = []
+    def workers(self) -> list[Worker]:
+        """In the order of the chain."""
+        workers = []
         for position, device in enumerate(self.devices):
             cables = self._cables(position)
             ports = device.qsfp.region if isinstance(device, Board) and device.qsfp else 0
@@ -126,49 +138,58 @@ class Cluster:
             for region in regions:
                 served = 2 * tuple(i for i, home in enumerate(homes) if home == region)
                 cores = cables * (region == ports)
-                sites.append(Site(device, position, region, cores, bool(homes), served))
-        return sites
+                workers.append(Worker(device, position, region, cores, bool(homes), served))
+        return workers
 
-    def streams(self, one: Site, other: Site) -> bool:
+    def streams(self, one: Worker, other: Worker) -> bool:
         """Whether a stream link joins them: within a board, or by Aurora to the next."""
         low, high = sorted((one.position, other.position))
         link = self.links[low] if high == low + 1 else None
         return low == high or bool(link and link.aurora)
 
-    def all_stream(self, sites: Sequence[Site]) -> bool:
-        return all(self.streams(*ends) for ends in pairwise(sites))
+    def all_stream(self, workers: Sequence[Worker]) -> bool:
+        return all(self.streams(*ends) for ends in pairwise(workers))
 
-    def site_choices(self, count: int) -> list[list[Site]]:
-        """Where `count` stages might go, each list in chain order and each unlike the others."""
-        choices: dict[object, list[Site]] = {}
+    def worker_choices(self, count: int) -> list[list[Worker]]:
+        """The sets of `count` workers that are worth trying.
+
+        Each is in the order of the chain, and differs from the others in its kinds of worker or in
+        its links.
+        """
+        choices: dict[object, list[Worker]] = {}
         for chosen in self._choices(count):
-            sites = sorted(chosen, key=lambda site: (site.position, site.region))
-            ways = [self.links[a.position : b.position] for a, b in pairwise(sites)]
+            workers = sorted(chosen, key=lambda worker: (worker.position, worker.region))
+            ways = [self.links[a.position : b.position] for a, b in pairwise(workers)]
             shape = [tuple(way) if all(way) else None for way in ways]
-            choices.setdefault((*(site.kind for site in sites), *shape), sites)
+            choices.setdefault((*(worker.kind for worker in workers), *shape), workers)
         return list(choices.values())
 
-    def _choices(self, count: int) -> Iterator[Sequence[Site]]:
-        """Dealt out to every device in turn, largest region first; the largest sites of all; the
-        fewest boards; and then either every other choice, or the runs at both ends of the chain."""
-        by_power = sorted(self.sites, key=lambda site: -site.power)
+    def _choices(self, count: int) -> Iterator[Sequence[Worker]]:
+        """Likely sets of workers, with repeats.
+
+        They are: one from every device in turn, largest region first; the largest workers of all;
+        those on the fewest boards; and, if each device is one worker, either every other choice or
+        the two ends of the chain.
+        """
+        by_power = sorted(self.workers, key=lambda worker: -worker.power)
         turn: dict[tuple[int, int], int] = {}
         taken = [0] * len(self.devices)
-        for site in by_power:
-            turn[site.position, site.region] = taken[site.position]
-            taken[site.position] += 1
-        yield sorted(by_power, key=lambda site: turn[site.position, site.region])[:count]
+        for worker in by_power:
+            turn[worker.position, worker.region] = taken[worker.position]
+            taken[worker.position] += 1
+        yield sorted(by_power, key=lambda worker: turn[worker.position, worker.region])[:count]
         yield by_power[:count]
-        yield sorted(by_power, key=lambda site: site.position)[:count]
-        if len(self.sites) == len(self.devices):
-            few = math.comb(len(self.sites), count) <= _MOST_CHOICES
+        yield sorted(by_power, key=lambda worker: worker.position)[:count]
+        if len(self.workers) == len(self.devices):
+            few = math.comb(len(self.workers), count) <= _MOST_CHOICES
             yield from (
-                combinations(self.sites, count)
+                combinations(self.workers, count)
                 if few
-                else (self.sites[:count], self.sites[-count:])
+                else (self.workers[:count], self.workers[-count:])
             )
 
     def repeated(self, times: int) -> "Cluster":
+        """A longer chain of the same devices and links, as a refusal may suggest."""
         joint = self.links[-1:] or (None,)
         links = ((*self.links, *joint) * times)[:-1]
         return Cluster(

@@ -18,7 +18,7 @@ from bapipe_hls._cluster.units import parse_rate, parse_size
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import PathLike
 
-MAX_SITES = 256  # GPUs, CPUs or FPGA die regions: each is a place for one stage
+MAX_WORKERS = 256  # GPUs, CPUs or FPGA die regions: each runs one stage
 _GROUP = re.compile(r"(?:(\d{1,9})\s*[x*\N{MULTIPLICATION SIGN}]\s*)?(.*)", re.DOTALL | re.I)
 
 
@@ -52,7 +52,7 @@ class _ClusterFile(Table):
 
 
 def parse_cluster(spec: PathLike, link: str | None = None, memory: str | None = None) -> Cluster:
-    """`link` and `memory` are the what-if options."""
+    """Reads a chain or a file. `link` and `memory` are the what-if options of those names."""
     text = (os.fspath(spec) if isinstance(spec, os.PathLike) else str(spec)).strip()
     if _is_file(text) and (os.path.exists(text) or not re.match(r"\d+\s*[xX*]|.*\+", text)):  # noqa: PTH110
         with about(text):
@@ -84,6 +84,7 @@ def _with_memory(device: Device, size: int) -> Device:
 
 
 def checked_links(cluster: Cluster) -> Cluster:
+    """Refuses an Aurora link to a device that cannot have one."""
     for link, ends in zip(cluster.links, pairwise(cluster.devices), strict=True):
         for device in ends if link and link.aurora else ():
             _check_aurora(device)
@@ -104,9 +105,13 @@ def _check_aurora(device: Device) -> None:
 
 
 def chain_of(
-    text: str, own: Mapping[str, Device], folder: Path | None = None, most: int = MAX_SITES
+    text: str, own: Mapping[str, Device], folder: Path | None = None, most: int = MAX_WORKERS
 ) -> Cluster:
-    """A kind may be a board file, if there is a `folder` to look for it in."""
+    """Reads a chain such as `2xu250+u200`.
+
+    `own` has devices besides the built-in ones. With a `folder` to look in, a device may be given
+    by its board file.
+    """
     _check_size(text.count("+") + 1, "parts", most)
     entries = []
     for group in text.split("+"):
@@ -142,7 +147,7 @@ def _check_size(count: int, what: str, most: int) -> None:
 
 
 def _cluster(
-    entries: list[_Entry], own: Mapping[str, Device], folder: Path | None, most: int = MAX_SITES
+    entries: list[_Entry], own: Mapping[str, Device], folder: Path | None, most: int = MAX_WORKERS
 ) -> Cluster:
     _check_size(sum(entry.count for entry in entries), "devices", most)
     chain: list[tuple[Device, _Entry]] = []

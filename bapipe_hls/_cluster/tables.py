@@ -1,4 +1,4 @@
-"""The tables of board and cluster files: read as people save them, and checked with hints."""
+"""Reads TOML as people save it, and checks the tables of a file with helpful errors."""
 
 import difflib
 import re
@@ -35,6 +35,8 @@ Digits = BeforeValidator(lambda value: int(value) if str(value).strip().isdecima
 
 
 class Table(BaseModel):
+    """A frozen record that refuses an unknown key, and suggests the nearest known one."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -56,6 +58,7 @@ _T = TypeVar("_T", bound=BaseModel)
 
 
 def checked(table: type[_T], data: object) -> _T:
+    """Validates `data`, and turns pydantic's errors into one InputError."""
     try:
         return table.model_validate(data)
     except ValidationError as error:
@@ -76,7 +79,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(content: bytes) -> dict[str, Any]:
-    """Keys come back in small letters, with underscores."""
+    """Reads a board or cluster file. Keys come back in small letters, with underscores."""
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     text = "\n".join(text.replace("\xa0", " ").splitlines())
     if key := _LONG_KEY.search(text):

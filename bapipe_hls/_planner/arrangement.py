@@ -1,4 +1,4 @@
-"""The planner's decisions, and the timeline that follows from them, on any kind of device."""
+"""The planner's decisions, and the exact timeline that follows from them, on any kind of device."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -8,13 +8,14 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._planner.routes import route
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.actions import Action, most_in_flight
 from bapipe_hls._schedules.placement import Placement
-from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULES
+from bapipe_hls._schedules.registry import DATA_PARALLEL, schedule_named
+from bapipe_hls._schedules.schedule import Schedule
 from bapipe_hls._schedules.simulator import Event, Route, StageTimes, timeline
 from bapipe_hls._schedules.validator import validate
 
@@ -23,12 +24,18 @@ Splits = Mapping[str, tuple[int, ...]]  # for each split layer, the channels at 
 
 @dataclass(frozen=True)
 class Stage:
-    site: Site
+    """What one worker does."""
+
+    worker: Worker
     layers: range
-    engine: EngineShape | None = None
-    recomputes: bool = False
-    share: int = 0  # of the micro-batches, for a replica
+    engine: EngineShape | None = None  # on an FPGA
+    recomputes: bool = False  # it keeps only its inputs, and runs each forward pass a second time
+    share: int = 0  # for a replica, how many of the micro-batches it takes
     paged: int = 0  # how many of its weight tensors in DRAM have no copy that stays on chip
+
+    @property
+    def site(self) -> Worker:
+        return self.worker
 
     @property
     def shape(self) -> EngineShape:
@@ -36,7 +43,7 @@ class Stage:
         return self.engine
 
 
-class Work(NamedTuple):
+class StageCost(NamedTuple):
     """A stage's own times, and the bytes that reach it for each micro-batch."""
 
     times: StageTimes
@@ -53,25 +60,25 @@ def placement_of(stages: Sequence[Stage], micro_batches: int) -> Placement:
 
 
 def with_routes(
-    cluster: Cluster, placement: Placement, stages: Sequence[Stage], works: Sequence[Work]
+    cluster: Cluster, placement: Placement, stages: Sequence[Stage], costs: Sequence[StageCost]
 ) -> list[StageTimes]:
     """Each stage's times, with the routes of the messages that reach it."""
 
-    def routes(senders: Sequence[int], receiver: Site, size: float) -> dict[int, Route]:
-        return {i: route(cluster, stages[i].site, receiver, size) for i in senders}
+    def routes(senders: Sequence[int], receiver: Worker, size: float) -> dict[int, Route]:
+        return {i: route(cluster, stages[i].worker, receiver, size) for i in senders}
 
     return [
-        work.times._replace(
-            activations_from=routes(placement.upstream(i), stage.site, work.activation_bytes),
-            gradients_from=routes(placement.downstream(i), stage.site, work.gradient_bytes),
-            feed=route(cluster, None, stage.site, work.feed_bytes) if work.feed_bytes else (),
+        cost.times._replace(
+            activations_from=routes(placement.upstream(i), stage.worker, cost.activation_bytes),
+            gradients_from=routes(placement.downstream(i), stage.worker, cost.gradient_bytes),
+            feed=route(cluster, None, stage.worker, cost.feed_bytes) if cost.feed_bytes else (),
         )
-        for i, (stage, work) in enumerate(zip(stages, works, strict=True))
+        for i, (stage, cost) in enumerate(zip(stages, costs, strict=True))
     ]
 
 
-class Use(NamedTuple):
-    """Of one resource, by one stage."""
+class ResourceUse(NamedTuple):
+    """How much of one resource a stage takes, and how much it may."""
 
     name: str
     used: int
@@ -100,6 +107,11 @@ def bottleneck_of(all_times: Sequence[StageTimes]) -> Bottleneck:
 
 @dataclass(frozen=True, eq=False)
 class Arrangement(ABC):
+    """A whole set of decisions. A subclass for each kind of device says what a stage costs.
+
+    Methods that take an `index` are about that stage.
+    """
+
     cluster: Cluster
     schedule: str
     stages: tuple[Stage, ...]
@@ -111,7 +123,7 @@ class Arrangement(ABC):
     @property
     @abstractmethod
     def samples(self) -> int:
-        """In a micro-batch."""
+        """The size of a micro-batch."""
 
     @property
     @abstractmethod
@@ -121,22 +133,32 @@ class Arrangement(ABC):
     @abstractmethod
     def splits(self) -> Splits: ...
 
+    @property
     @abstractmethod
-    def work(self, index: int) -> Work: ...
+    def basis(self) -> str:
+        """In words, where the layers' times come from."""
+
+    @abstractmethod
+    def cost(self, index: int) -> StageCost: ...
+
+    @abstractmethod
+    def memory_bytes(self, index: int) -> int:
+        """The most that a stage holds at once. On an FPGA, this is what lies on the chip."""
 
     @abstractmethod
     def layer_seconds(self, index: int) -> dict[str, float]:
-        """What each of a stage's layers computes for, in all the passes of a micro-batch."""
+        """The time of each of a stage's layers, over all the passes of one micro-batch."""
 
     @abstractmethod
-    def uses(self, index: int) -> list[Use]: ...
+    def uses(self, index: int) -> list[ResourceUse]:
+        """What a stage takes of each of its worker's resources."""
 
     @abstractmethod
     def excesses(self, index: int) -> list[str]:
         """In words, each resource of a stage that is over budget."""
 
     def kernel_excesses(self, index: int) -> list[str]:
-        """Those that would keep it from running anywhere, even in emulation."""
+        """The excesses that would keep a stage from running anywhere, even in emulation."""
         return self.excesses(index)
 
     @abstractmethod
@@ -156,22 +178,29 @@ class Arrangement(ABC):
         """The name that users, plan files and manifests give it, which may be "dp"."""
         return DATA_PARALLEL if self.stages[0].share else self.schedule
 
+    @property
+    def order(self) -> Schedule:
+        """The schedule that `schedule` names."""
+        return schedule_named(self.schedule)
+
     @cached_property
     def placement(self) -> Placement:
         return placement_of(self.stages, self.micro_batches)
 
     def _lists(self, times: Sequence[StageTimes] = ()) -> list[Sequence[Action]]:
         recomputes = [stage.recomputes for stage in self.stages]
-        return SCHEDULES[self.schedule].action_lists(self.placement, recomputes, times)
+        return self.order.action_lists(self.placement, recomputes, times)
 
     @cached_property
     def action_lists(self) -> list[Sequence[Action]]:
+        """Each stage's actions for one step, validated."""
         lists = self._lists(self.times)
         validate(lists, self.placement, self.in_flight)
         return lists
 
     @cached_property
     def in_flight(self) -> list[int]:
+        """For each stage, the most micro-batches whose activations it holds at once."""
         return list(map(most_in_flight, self._lists()))
 
     def names_of(self, stage: Stage) -> list[str]:
@@ -180,16 +209,17 @@ class Arrangement(ABC):
     def describe_stage(self, index: int) -> str:
         names = self.names_of(self.stages[index])
         ends = dict.fromkeys(map(repr, (names[0], names[-1])))
-        return f"stage {index} ({' to '.join(ends)}) on {self.stages[index].site}"
+        return f"stage {index} ({' to '.join(ends)}) on {self.stages[index].worker}"
 
     @cached_property
     def times(self) -> list[StageTimes]:
-        works = list(map(self.work, range(len(self.stages))))
-        return with_routes(self.cluster, self.placement, self.stages, works)
+        costs = list(map(self.cost, range(len(self.stages))))
+        return with_routes(self.cluster, self.placement, self.stages, costs)
 
     @cached_property
     def events(self) -> list[Event]:
-        return timeline(self.action_lists, self.times, SCHEDULES[self.schedule].streams)
+        """The simulated timeline of one step."""
+        return timeline(self.action_lists, self.times, self.order.streams)
 
     @cached_property
     def step_seconds(self) -> float:
@@ -200,7 +230,7 @@ class Arrangement(ABC):
         return len(self.placement.micro_batches_of(index))
 
     def busy_seconds(self, index: int) -> float:
-        """In a whole step."""
+        """How long a stage computes in one step."""
         return self.times[index].in_a_step(self.share_of(index))
 
     @property

@@ -1,4 +1,4 @@
-"""How far a design is from useful multiply-adds on every DSP under the cap, and why."""
+"""Where a design's DSP time goes, and so how far it is from useful work on every DSP."""
 
 import math
 
@@ -21,13 +21,13 @@ PARTS = {
 
 
 def dsp_shares(design: Design) -> dict[str, float]:
-    """Of the cluster's DSP-seconds in a step, by part. They add up to 1."""
+    """The share of the cluster's DSP-seconds in a step that each of `PARTS` takes."""
     busiest = max(map(design.busy_seconds, range(len(design.stages))))
-    limit = design.step_seconds * sum(site.budget.dsp for site in design.cluster.sites)
+    limit = design.step_seconds * sum(worker.budget.dsp for worker in design.cluster.workers)
     found = dict.fromkeys(PARTS, 0.0)
     for index, (stage, program) in enumerate(zip(design.stages, design.programs, strict=True)):
         cycles = _engine_cycles(program, design.share_of(index))
-        seconds = {name: count / stage.site.hertz for name, count in cycles.items()}
+        seconds = {name: count / stage.worker.hertz for name, count in cycles.items()}
         seconds["stalls"] = design.busy_seconds(index) - sum(seconds.values())
         seconds["imbalance"] = busiest - design.busy_seconds(index)
         seconds["bubble"] = design.step_seconds - busiest
@@ -44,7 +44,7 @@ def dsp_shares(design: Design) -> dict[str, float]:
 
 
 def _engine_cycles(program: Program, micro_batches: int) -> dict[str, float]:
-    """In a step."""
+    """The cycles for which the engine computes in one step, by what they are spent on."""
     cycles = dict.fromkeys(("useful", "padding", "vector work"), 0.0)
     runs = dict.fromkeys(PASSES, micro_batches) | dict.fromkeys(EACH_STEP, 1)
     cycles["recomputation"] = runs.pop("recompute") * program.cycles.get("recompute", 0)

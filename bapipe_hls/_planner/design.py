@@ -1,11 +1,11 @@
-"""An arrangement on FPGAs, and the kernels that follow from it."""
+"""An execution plan on FPGAs. It compiles each stage's kernel, so its costs are exact."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bapipe_hls._cluster.cluster import Site
+from bapipe_hls._cluster.cluster import Worker
 from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.compile import compile_program, compile_stage
@@ -19,12 +19,17 @@ from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._fpga.units.movers import FULL_PACE, Paces, paced
 from bapipe_hls._ir.views import Buffer
-from bapipe_hls._planner.allocation import addressable_bytes, buffer_bytes, largest_buffer_bytes
-from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
-from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, link_pace
+from bapipe_hls._planner.arrangement import Arrangement, ResourceUse, Splits, Stage, StageCost
+from bapipe_hls._planner.ports import (
+    addressable_bytes,
+    beside_the_kernel,
+    buffer_bytes,
+    dram_pace,
+    largest_buffer_bytes,
+    link_pace,
+)
 from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._recipe.recipe import Recipe
-from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
 
 
@@ -33,7 +38,7 @@ def message_bytes(network: Network, buffers: Sequence[Buffer]) -> int:
 
 
 def task_cycles(program: Program, runs: Mapping[str, int]) -> Iterator[tuple[Task, int, int]]:
-    """With each routine run that often: each task, its turns, and the engine's cycles in all."""
+    """Each task, how often it runs, and its cycles in all. `runs` counts each routine's calls."""
     for name, count in runs.items():
         for block in program.layout.blocks.get(name, ()):
             for phase, task in ((x, task) for x in block.phases for task in x.tasks):
@@ -44,8 +49,10 @@ def task_cycles(program: Program, runs: Mapping[str, int]) -> Iterator[tuple[Tas
 
 @dataclass(frozen=True, eq=False)
 class Design(Arrangement):
+    """The stages of one compiled network, and the kernel of each."""
+
     network: Network
-    # The kernels that the search has laid out: one attempt differs little from the last.
+    # Kernels that are already compiled. The search shares them, as its attempts differ little.
     known: dict[object, Kernel] = field(default_factory=dict, repr=False)
 
     @property
@@ -72,44 +79,62 @@ class Design(Arrangement):
     def programs(self) -> list[Program]:
         return [kernel.program for kernel in self.kernels]
 
-    def _stream_ends(self, index: int) -> list[Site | None]:
-        """The sites before and after a stage, if a stream link reaches them."""
-        stage, count = self.stages[index], len(self.stages)
-        sides = (self.stages[i].site if 0 <= i < count else None for i in (index - 1, index + 1))
-        return [
-            x if x and not stage.share and self.cluster.streams(stage.site, x) else None
-            for x in sides
-        ]
+    @property
+    def basis(self) -> str:
+        return "the cycle model"
 
-    def receivers_at(self, site: Site) -> tuple[int, ...]:
-        """For each receiver in the site's region, the region of its stage."""
+    def memory_bytes(self, index: int) -> int:
+        return sum(memory.used_bytes for memory in self.kernels[index].memories)
+
+    def _stream_ends(self, index: int) -> list[Worker | None]:
+        """The workers upstream and downstream of a stage, where a stream link reaches them.
+
+        A kernel has one stream port each way, so several peers would talk through the host.
+        """
+        own, ends = self.stages[index].worker, list[Worker | None]()
+        for peers in (self.placement.upstream(index), self.placement.downstream(index)):
+            peer = self.stages[peers[0]].worker if len(peers) == 1 else None
+            ends.append(peer if peer and self.cluster.streams(own, peer) else None)
+        return ends
+
+    def receivers_at(self, worker: Worker) -> tuple[int, ...]:
+        """For each stream receiver that lies in the worker's region, the region that it serves."""
         return tuple(
             other.region
-            for index, other in enumerate(stage.site for stage in self.stages)
-            if other.position == site.position
-            and site.board.receivers_region(other.region) == site.region
+            for index, other in enumerate(stage.worker for stage in self.stages)
+            if other.position == worker.position
+            and worker.board.receivers_region(other.region) == worker.region
             for _ in filter(None, self._stream_ends(index))
         )
 
     def kernel_for(self, index: int, stage: Stage) -> Kernel:
-        """For `stage` in the place of that one."""
-        site, ends = stage.site, self._stream_ends(index)
+        """The kernel that `stage` would have, if it took the place of stage `index`."""
+        worker, ends = stage.worker, self._stream_ends(index)
         back, onward = (
-            link_pace(self.cluster, site, x, stage.shape.beat_lanes) if x else FULL_PACE
+            link_pace(self.cluster, worker, x, stage.shape.beat_lanes) if x else FULL_PACE
             for x in ends
         )
-        splits = SCHEDULES[self.schedule].splits_backward
+        splits = self.order.splits_backward
         passes, streams = (
             Passes(self.in_flight[index], stage.recomputes, splits),
             Streams(*map(bool, ends)),
         )
-        paces = Paces(dram_pace(site, stage.shape.beat_lanes), onward, back)
-        beside = beside_the_kernel(site, any(streams), self.receivers_at(site))
-        key = (stage.layers, passes, streams, stage.paged, stage.shape, paces, site.budget, beside)
+        paces = Paces(dram_pace(worker, stage.shape.beat_lanes), onward, back)
+        beside = beside_the_kernel(worker, any(streams), self.receivers_at(worker))
+        key = (
+            stage.layers,
+            passes,
+            streams,
+            stage.paged,
+            stage.shape,
+            paces,
+            worker.budget,
+            beside,
+        )
         if key not in self.known:
             layout = compile_stage(self.network, stage.layers, passes, streams, stage.paged)
             self.known[key] = place(
-                compile_program(layout, stage.shape, paces), site.budget, beside
+                compile_program(layout, stage.shape, paces), worker.budget, beside
             )
         return self.known[key]
 
@@ -118,13 +143,13 @@ class Design(Arrangement):
         seconds = dict.fromkeys(self.names_of(stage), 0.0)
         for task, _, cycles in task_cycles(self.kernels[index].program, dict.fromkeys(PASSES, 1)):
             if task.owner in seconds:
-                seconds[task.owner] += cycles / stage.site.hertz
+                seconds[task.owner] += cycles / stage.worker.hertz
         return seconds
 
-    def uses(self, index: int) -> list[Use]:
-        kernel, budget = self.kernels[index], self.stages[index].site.budget
+    def uses(self, index: int) -> list[ResourceUse]:
+        kernel, budget = self.kernels[index], self.stages[index].worker.budget
         names = map(str.upper, budget._fields)
-        return [*map(Use, names, kernel.resources, budget), self._dram(index)]
+        return [*map(ResourceUse, names, kernel.resources, budget), self._dram(index)]
 
     @cached_property
     def _buffers(self) -> list[list[int]]:
@@ -132,32 +157,37 @@ class Design(Arrangement):
 
     def _others_in_bank(self, index: int) -> int:
         """The bytes that other stages take of a stage's bank."""
-        site = self.stages[index].site
-        sharers = (i for i, x in enumerate(self.stages) if i != index and site.shares_bank(x.site))
+        worker = self.stages[index].worker
+        sharers = (
+            i for i, x in enumerate(self.stages) if i != index and worker.shares_bank(x.worker)
+        )
         return sum(sum(self._buffers[i]) for i in sharers)
 
-    def _dram(self, index: int) -> Use:
+    def _dram(self, index: int) -> ResourceUse:
         """All that is allocated in a stage's bank, or in its board's contiguous pool."""
-        site, used = self.stages[index].site, sum(self._buffers[index])
-        allowed = site.board.allocatable_bytes(site.region)
-        return Use("DRAM", used + self._others_in_bank(index), allowed, in_bytes=True)
+        worker, used = self.stages[index].worker, sum(self._buffers[index])
+        allowed = worker.board.allocatable_bytes(worker.region)
+        return ResourceUse("DRAM", used + self._others_in_bank(index), allowed, in_bytes=True)
+
+    def chip_excesses(self, index: int) -> list[str]:
+        return self.kernels[index].resources.excesses(self.stages[index].worker.budget)
 
     def excesses(self, index: int) -> list[str]:
-        on_chip = self.kernels[index].resources.excesses(self.stages[index].site.budget)
-        return on_chip + self.board_excesses(index)
+        return self.chip_excesses(index) + self.board_excesses(index)
 
     def kernel_excesses(self, index: int) -> list[str]:
-        stage = self.stages[index]
-        on_chip = self.kernels[index].resources.excesses(stage.site.budget)
-        return on_chip + self._oversized(index, addressable_bytes(stage.shape.beat_lanes))
+        limit = addressable_bytes(self.stages[index].shape.beat_lanes)
+        return self.chip_excesses(index) + self._oversized(index, limit)
 
     def board_excesses(self, index: int) -> list[str]:
         """What the host could not allocate on a real board, however that was booted."""
         stage, others = self.stages[index], self._others_in_bank(index)
-        used, room = sum(self._buffers[index]), stage.site.bank_bytes
+        used, room = sum(self._buffers[index]), stage.worker.bank_bytes
         if used + others <= room:
-            return self._oversized(index, largest_buffer_bytes(stage.site, stage.shape.beat_lanes))
-        holder = "board" if stage.site.board.has_pool else "bank"
+            return self._oversized(
+                index, largest_buffer_bytes(stage.worker, stage.shape.beat_lanes)
+            )
+        holder = "board" if stage.worker.board.has_pool else "bank"
         shared = f", and other stages take {format_size(others)} of that" * bool(others)
         return [f"{format_size(used)} of DRAM where its {holder} has {format_size(room)}{shared}"]
 
@@ -167,7 +197,7 @@ class Design(Arrangement):
         return [text] * (size > limit)
 
     def check_allocatable(self) -> None:
-        """Before a project is made or a board is opened. A stored plan may fail this."""
+        """Refuses a design whose buffers no real board could allocate, as a stored one's may be."""
         for index in range(len(self.stages)):
             if excesses := self.board_excesses(index):
                 raise InputError(
@@ -193,21 +223,21 @@ class Design(Arrangement):
         return (
             f"{format_size(used['state'] + used['weights'])} of weights, gradients and optimizer "
             f"state and {format_size(activations)} of activations, in whole blocks out of "
-            f"{format_size(capacity_bytes(self.stages[index].site.budget))}"
+            f"{format_size(capacity_bytes(self.stages[index].worker.budget))}"
         )
 
-    def work(self, index: int) -> Work:
+    def cost(self, index: int) -> StageCost:
         stage, network, program = self.stages[index], self.network, self.kernels[index].program
-        seconds = {name: cycles / stage.site.hertz for name, cycles in program.cycles.items()}
+        seconds = {name: cycles / stage.worker.hertz for name, cycles in program.cycles.items()}
         for name in ("forward", "backward"):
-            seconds[name] += _receiver_cycles(program, name) / stage.site.hertz
+            seconds[name] += _receiver_cycles(program, name) / stage.worker.hertz
         all_reduce = 0.0
-        if stage.share and len(self.stages) > 1:
-            sites, size = (
-                [x.site for x in self.stages],
+        if self.placement.has_replicas:
+            workers, size = (
+                [x.worker for x in self.stages],
                 4 * program.layout.mail["store_gradients"].to_host,
             )
-            all_reduce = host_all_reduce(self.cluster, sites, size)
+            all_reduce = host_all_reduce(self.cluster, workers, size)
             all_reduce += seconds["store_gradients"] + seconds["load_gradients"]
         times = StageTimes(
             seconds["forward"],
@@ -222,11 +252,15 @@ class Design(Arrangement):
         forward = program.layout.routines["forward"]
         relayed, fed = forward.receives[: forward.relayed], forward.receives[forward.relayed :]
         messages = relayed, network.gradient_cuts[stage.layers.stop], fed
-        return Work(times, *(message_bytes(network, x) for x in messages))
+        return StageCost(times, *(message_bytes(network, x) for x in messages))
 
 
 def _receiver_cycles(program: Program, routine: str) -> float:
-    """A receiver writes to the stage's bank at any time, and holds it up while it is in use."""
+    """The cycles that a pass loses to a stream receiver.
+
+    A receiver writes to the stage's DRAM bank at any time, so it delays the stage in proportion to
+    how busy that bank is.
+    """
     passes = [name for name in PASSES if name in program.cycles]
     in_use = sum(map(program.dram_beats, passes)) * program.paces.dram / FULL_PACE
     beats = program.layout.mail[routine].inbox.size // program.shape.beat_lanes

@@ -1,29 +1,35 @@
 """Cuts a chain of layers so that its slowest stage is as fast as it can be."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+Cuts = tuple[int, ...]  # cut points, from the model's first to its last
 
-def partition(costs: Sequence[NDArray[np.float64]]) -> tuple[float, tuple[int, ...]] | None:
-    """`costs[stage][first, end]` is infinite where the stage cannot take those layers.
 
-    Returns the largest cost and the places of the cuts, with both ends; or None if none is finite.
-    Among cuts with the same largest cost it takes the one with the smallest sum, which fills and
-    drains soonest.
+class Partition(NamedTuple):
+    largest: float  # the cost of the costliest stage
+    cuts: Cuts
+
+
+def partition(costs: Sequence[NDArray[np.float64]]) -> Partition | None:
+    """The cuts with the least largest cost, or None if every way to cut is infinite.
+
+    `costs[stage][first, end]` is infinite where the stage cannot take those layers. Among cuts with
+    the same largest cost it takes the one with the smallest sum, which fills and drains soonest.
     """
     empty = np.tri(len(costs[0]), dtype=bool)
     worst, _ = _best_path((np.where(empty, np.inf, table) for table in costs), np.maximum)
     if np.isinf(worst):
         return None
     within = (np.where(empty | (table > worst), np.inf, table) for table in costs)
-    return worst, _best_path(within, np.add)[1]
+    return Partition(worst, _best_path(within, np.add)[1])
 
 
-def _best_path(
-    tables: Iterable[NDArray[np.float64]], combine: np.ufunc
-) -> tuple[float, tuple[int, ...]]:
+def _best_path(tables: Iterable[NDArray[np.float64]], combine: np.ufunc) -> tuple[float, Cuts]:
+    """By dynamic programming, the cuts for which the stages' combined cost is least."""
     best, firsts = np.zeros(1), []
     for table in tables:
         reached = np.flatnonzero(np.isfinite(best))

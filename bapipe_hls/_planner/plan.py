@@ -1,4 +1,4 @@
-"""A plan: a model, and the arrangement chosen for it."""
+"""The public `Plan`: a model, and the execution plan that was chosen for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.pools import pool_warnings
 from bapipe_hls._planner.gpu.measured import Run
-from bapipe_hls._planner.plan_file import read_plan, write_plan
-from bapipe_hls._planner.pools import pool_warnings
+from bapipe_hls._planner.plan_file.storage import read_plan, write_plan
 from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.subjects import misfit_recipe
+from bapipe_hls._planner.subjects import recipe_fault
 from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES
 
 
@@ -51,7 +51,7 @@ class Plan:
         if graph is None:
             return ()
         warnings = graph.warnings
-        if fault := misfit_recipe(graph, recipe):  # only a stored plan can have it
+        if fault := recipe_fault(graph, recipe):  # only a stored plan can have it
             warnings += (fault,)
         if trains_batchnorm(graph, recipe) and samples < min(BATCHNORM_SAMPLES, recipe.batch):
             warnings += (

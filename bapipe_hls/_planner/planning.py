@@ -17,15 +17,14 @@ from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.views import ceil_div, divisors
 from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.explorer import explore
+from bapipe_hls._planner.cost_model import SearchSpace
 from bapipe_hls._planner.gpu.measured import Run, measured_sizes, read_measurements, with_links
 from bapipe_hls._planner.plan import Plan, announced
-from bapipe_hls._planner.refusal import last_resort
-from bapipe_hls._planner.request import Request
 from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.smaller_steps import smaller_steps
-from bapipe_hls._planner.subjects import check_schedule, graph_for, misfit_recipe, subject_for
-from bapipe_hls._planner.workload import Subject
+from bapipe_hls._planner.search.explorer import explore
+from bapipe_hls._planner.search.refusal import last_resort, smaller_steps
+from bapipe_hls._planner.search.request import Request
+from bapipe_hls._planner.subjects import check_schedule, graph_for, recipe_fault, search_space
 from bapipe_hls._recipe.recipe import (
     BATCHNORM_SAMPLES,
     MAX_MICRO_BATCHES,
@@ -81,11 +80,11 @@ def plan(
     )
     stages = _checked_stages(stages, devices)
     if schedule is not None:
-        choices = devices.site_choices(stages or 2) if len(devices.sites) > 1 else []
+        choices = devices.worker_choices(stages or 2) if len(devices.workers) > 1 else []
         streams = devices.has_fpgas and any(map(devices.all_stream, choices))
         check_schedule(schedule := str(schedule).lower(), model, streams)
     graph = graph_for(model, recipe)
-    if graph and (fault := misfit_recipe(graph, recipe)):
+    if graph and (fault := recipe_fault(graph, recipe)):
         raise InputError(fault)
     runs = []
     if profile:
@@ -106,36 +105,36 @@ def _search(
     runs: Sequence[Run],
     unsized: Request,
 ) -> tuple[Arrangement, Sequence[RunnerUp]]:
-    """Or a refusal, which names changes that have been searched too."""
+    """The best plan and its runners-up. If nothing fits, it raises an error that says why."""
 
     def sized(of: Recipe, count: int | None) -> Request:
         sizes = micro_batch_sizes(graph, of, count, runs, unsized.cluster)
-        if unsized.stages and not unsized.replicates:
+        if unsized.stages and not unsized.data_parallel:
             check_passes(unsized.stages, of.batch // sizes[0])
             sizes = [size for size in sizes if unsized.stages * (of.batch // size) <= MAX_PASSES]
         for_batchnorm = count is None and graph is not None and trains_batchnorm(graph, of)
         return replace(unsized, sizes=sizes, sized_for_batchnorm=for_batchnorm)
 
-    def subject(of: Recipe, asked: Request) -> Subject:
-        return subject_for(model, graph, of, asked.cluster, runs, asked.sizes[-1])
+    def space_for(of: Recipe, asked: Request) -> SearchSpace:
+        return search_space(model, graph, of, asked.cluster, runs, asked.sizes[-1])
 
     def fits(of: Recipe, count: int | None) -> bool:
         try:
             asked = sized(of, count)
-            return explore(subject(of, asked), asked).best is not None
+            return explore(space_for(of, asked), asked).best is not None
         except InputError:  # as where the profile lacks that size
             return False
 
     request = sized(recipe, micro_batches)
-    found = explore(subject(recipe, request), request)
+    found = explore(space_for(recipe, request), request)
     if found.best:
         return found.best, found.runners_up
     is_free = micro_batches is None and graph is not None
     changes = smaller_steps(recipe, request.sized_for_batchnorm, fits) if is_free else ()
-    frugal = last_resort(
-        model._name, request, found.frugal, partial(subject, asked=request), changes
+    leanest = last_resort(
+        model._name, request, found.leanest, partial(space_for, asked=request), changes
     )
-    return frugal, ()
+    return leanest, ()
 
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
@@ -152,9 +151,9 @@ def _check_ports(cluster: Cluster) -> None:
 
 
 def _checked_stages(stages: int | None, cluster: Cluster) -> int | None:
-    if stages is not None and check_count("The number of stages", stages) > len(cluster.sites):
+    if stages is not None and check_count("The number of stages", stages) > len(cluster.workers):
         raise InputError(
-            f"{cluster} has room for {len(cluster.sites)} stage(s), one on each device or die "
+            f"{cluster} has room for {len(cluster.workers)} stage(s), one on each device or die "
             f"region, not {stages}. Add devices, or ask for fewer stages."
         )
     return stages and int(stages)
@@ -167,7 +166,11 @@ def micro_batch_sizes(
     runs: Sequence[Run],
     cluster: Cluster,
 ) -> list[int]:
-    """Largest first. A PipeDream profile stands for one micro-batch, so there is no choice."""
+    """The sizes to try, from the largest.
+
+    A PipeDream profile stands for one micro-batch, so it leaves no choice. A measured profile
+    leaves the sizes that were measured.
+    """
     if micro_batches is not None or graph is None:
         count = recipe.batch if micro_batches is None else micro_batches
         sizes = [int(samples_per_micro_batch(recipe.batch, count))]
@@ -186,6 +189,6 @@ def micro_batch_sizes(
         return sorted(measured.intersection(sizes), reverse=True)
     picks = np.linspace(0, len(sizes) - 1, _MOST_SIZES).round().astype(int)
     # Data parallelism does best with one micro-batch for each device, or each die region.
-    shares = (recipe.batch // count for count in (len(cluster.devices), len(cluster.sites)))
+    shares = (recipe.batch // count for count in (len(cluster.devices), len(cluster.workers)))
     even = (max((size for size in sizes if size <= share), default=sizes[0]) for share in shares)
     return sorted({*(sizes[pick] for pick in picks), *even}, reverse=True)

@@ -1,30 +1,41 @@
-"""What a site's DRAM bank and stream links give its kernel, and what they take of its region."""
+"""A kernel's ports to DRAM and to stream links: their speed, their logic and their buffers.
+
+A pace is the number of cycles that a port takes for `FULL_PACE` beats, so a larger one is slower.
+"""
 
 import math
 from collections.abc import Sequence
 
 from bapipe_hls._cluster.board import LINK_WORD_BYTES
-from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._cluster.cluster import Cluster, Worker
+from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.units.movers import AURORA, FULL_PACE, NARROW_RECEIVER, RECEIVER, SENDER
 from bapipe_hls._resources import Resources
+from bapipe_host.board import SLOTS, WHOLE_STATE
 
 # An allowance for refresh, and for turning between reads and writes.
 _DRAM_EFFICIENCY = 0.9
+_MOST_BEATS = 2**31 - 1  # the movers count them in 32 signed bits
+_MOST_XRT_BYTES = 2**32 - 1  # XRT supports no buffer of 4 GiB (github.com/Xilinx/XRT, issue 6131)
 
 
-def dram_pace(site: Site, beat_lanes: int) -> int:
-    rate = _DRAM_EFFICIENCY * site.board.region_bytes_per_second
-    return math.ceil(FULL_PACE * 4 * beat_lanes * site.hertz / rate)
+def dram_pace(worker: Worker, beat_lanes: int) -> int:
+    """The pace of the worker's DRAM port."""
+    rate = _DRAM_EFFICIENCY * worker.board.region_bytes_per_second
+    return math.ceil(FULL_PACE * 4 * beat_lanes * worker.hertz / rate)
 
 
-def receiver_lanes(site: Site, beat_lanes: int) -> int:
-    """A receiver that is a guest in the next region has half a port, so as not to crowd it."""
-    is_guest = site.board.receivers_region(site.region) != site.region
-    return min(beat_lanes, LINK_WORD_BYTES // 8) if is_guest else beat_lanes
+def receiver_lanes(worker: Worker, beat_lanes: int) -> int:
+    """The width of a receiver's DRAM port. In a neighbouring region it is halved, to save logic."""
+    is_next_door = worker.board.receivers_region(worker.region) != worker.region
+    return min(beat_lanes, LINK_WORD_BYTES // 8) if is_next_door else beat_lanes
 
 
-def link_pace(cluster: Cluster, sender: Site, receiver: Site, beat_lanes: int) -> int:
-    """By the sender's clock. It is no faster than its cable, or the receiver's port and bank."""
+def link_pace(cluster: Cluster, sender: Worker, receiver: Worker, beat_lanes: int) -> int:
+    """The pace of a stream, by the sender's clock.
+
+    It is no faster than its cable, the receiver's port or the receiver's bank.
+    """
     link = None
     if sender.position != receiver.position:
         link = cluster.links[min(sender.position, receiver.position)]
@@ -34,8 +45,39 @@ def link_pace(cluster: Cluster, sender: Site, receiver: Site, beat_lanes: int) -
     return math.ceil(max(FULL_PACE, cable, draining))
 
 
-def beside_the_kernel(site: Site, sends: bool, served: Sequence[int]) -> Resources:
-    """`served` has, for each receiver in this region, the region of its stage."""
-    receivers = [RECEIVER if region == site.region else NARROW_RECEIVER for region in served]
-    parts = [*receivers, *[SENDER] * sends, *[AURORA] * site.aurora_cores]
+def beside_the_kernel(worker: Worker, sends: bool, served: Sequence[int]) -> Resources:
+    """What senders, receivers and Aurora cores take of the worker's region.
+
+    `served` has, for each receiver in this region, the region of its stage.
+    """
+    receivers = [RECEIVER if region == worker.region else NARROW_RECEIVER for region in served]
+    parts = [*receivers, *[SENDER] * sends, *[AURORA] * worker.aurora_cores]
     return Resources(*map(sum, zip((0, 0, 0, 0), *parts, strict=True)))
+
+
+def buffer_bytes(program: Program) -> list[int]:
+    """The size of each buffer that the host allocates for a stage.
+
+    They are its DRAM tier, which its receivers write to as well; one buffer each way for its whole
+    state; and the buffers for its other messages.
+    """
+    mail, floats = program.layout.mail, [program.layout.dram_size]
+    for is_state, buffers in ((True, 1), (False, SLOTS)):
+        own = [x for name, x in mail.items() if (name in WHOLE_STATE) == is_state]
+        floats += buffers * [max(x.from_host.size for x in own), max(x.to_host for x in own)]
+    return [4 * max(count, program.shape.beat_lanes) for count in floats]
+
+
+def allocated_bytes(program: Program) -> int:
+    return sum(buffer_bytes(program))
+
+
+def addressable_bytes(beat_lanes: int) -> int:
+    """The largest buffer that a kernel can address. This holds in emulation too."""
+    return 4 * beat_lanes * _MOST_BEATS
+
+
+def largest_buffer_bytes(worker: Worker, beat_lanes: int) -> int:
+    """The largest buffer that can be used on a real board."""
+    reach = addressable_bytes(beat_lanes)
+    return min(reach, _MOST_XRT_BYTES) if worker.board.flow == "vitis" else reach

@@ -1,4 +1,8 @@
-"""A model as the search sees it on GPUs and CPUs, and an arrangement there."""
+"""The cost model, the execution plan and the search space for GPUs and CPUs.
+
+All three read one `Profile`. The search's stage times are the exact ones. Its tables of ranges
+leave out the overheads, and its memory is an upper bound.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -8,44 +12,57 @@ from typing import Any
 
 import numpy as np
 
-from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, Use, Work
-from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of, running
+from bapipe_hls._planner.arrangement import Arrangement, ResourceUse, Splits, Stage, StageCost
+from bapipe_hls._planner.cost_model import (
+    CostModel,
+    MemoryDemand,
+    RangeTable,
+    Vector,
+    choose_cut_points,
+    copies_per_weight,
+    over_ranges,
+    running_totals,
+)
+from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of
 from bapipe_hls._planner.gpu.profile import Overheads, Profile, update_traffic
 from bapipe_hls._planner.routes import ring_all_reduce
-from bapipe_hls._planner.workload import Holding, Table, Vector, Workload, over_ranges, places_for
 from bapipe_hls._recipe.recipe import Recipe
-from bapipe_hls._recipe.registry import OPTIMIZERS
-from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.simulator import StageTimes
 
-_MOST_PLACES = 768
+_MOST_CUT_POINTS = 768
 
 
-class Totals:
-    """Running totals over a profile's nodes, by cut."""
+class RunningTotals:
+    """The formulas that the cost model and the execution plan share.
+
+    Each array holds a sum over the layers before every position, so a range's figure is a
+    difference.
+    """
 
     def __init__(self, profile: Profile, recipe: Recipe) -> None:
         nodes, self._optimizer = profile.nodes, recipe.optimizer
         self._overheads = defaultdict(Overheads, profile.overheads)
-        seconds = {name: running(x.seconds[name] for x in nodes) for name in nodes[0].seconds}
+        seconds = {
+            name: running_totals(x.seconds[name] for x in nodes) for name in nodes[0].seconds
+        }
         self.seconds = {name: own[:, :3] for name, own in seconds.items()}
         self.apart = {name: own[:, 3] for name, own in seconds.items()}
-        self.trained = running(x.trained_bytes for x in nodes)
-        copies = 2 + len(OPTIMIZERS[recipe.optimizer].moments)
-        self.lasting = copies * self.trained + running(x.frozen_bytes for x in nodes)
+        self.trained = running_totals(x.trained_bytes for x in nodes)
+        copies = copies_per_weight(recipe)
+        self.persistent = copies * self.trained + running_totals(x.frozen_bytes for x in nodes)
         self.footprint = Footprint(profile)
         self.activations, self.gradients = self.footprint.activations, self.footprint.gradients
 
-    def memory(self, first: Any, end: Any, holding: Holding, recomputes: bool) -> Any:
-        """For numbers or arrays of them."""
-        in_flight, splits = holding.in_flight, holding.splits_backward
+    def memory(self, first: Any, end: Any, demand: MemoryDemand, recomputes: bool) -> Any:
+        """An upper bound on a range's bytes. `first` and `end` may be numbers or arrays."""
+        in_flight, splits = demand.in_flight, demand.splits_backward
         passing = self.footprint.bound(first, end, in_flight, recomputes, splits)
-        return self.lasting[end] - self.lasting[first] + passing
+        return self.persistent[end] - self.persistent[first] + passing
 
-    def work(self, stage: Stage, splits_backward: bool) -> Work:
-        first, end, device = stage.layers.start, stage.layers.stop, stage.site.device
+    def cost(self, stage: Stage, splits_backward: bool) -> StageCost:
+        first, end, device = stage.layers.start, stage.layers.stop, stage.worker.device
         seconds, apart = self.seconds[device.name], self.apart[device.name]
         forward, backward, weights = (seconds[end] - seconds[first]).tolist()
         traffic = update_traffic(float(self.trained[end] - self.trained[first]), self._optimizer)
@@ -60,31 +77,34 @@ class Totals:
             report=control,
             update=traffic / (rate or device.memory.bytes_per_second),
         )
-        return Work(times, float(self.activations[first]), float(self.gradients[end]))
+        return StageCost(times, float(self.activations[first]), float(self.gradients[end]))
 
     def with_all_reduce(
-        self, cluster: Cluster, stages: Sequence[Stage], site: Site, work: Work
-    ) -> Work:
-        """As in DDP, a layer's gradients leave as soon as the last backward pass has made them.
+        self, cluster: Cluster, stages: Sequence[Stage], worker: Worker, cost: StageCost
+    ) -> StageCost:
+        """Adds a ring all-reduce that overlaps the last backward pass, as in DDP.
 
-        That hides none of the time that the exchange takes from the device itself.
+        A layer's gradients leave as soon as they are made. That hides none of the time that the
+        exchange takes from the device itself.
         """
-        seconds = ring_all_reduce(cluster, [stage.site for stage in stages], self.trained[-1])
+        seconds = ring_all_reduce(cluster, [stage.worker for stage in stages], self.trained[-1])
         if not seconds or not self.trained[-1]:
-            return work
+            return cost
         # At each cut, the backward time that is still to come, and the gradients not yet made.
-        to_come, unmade = self.seconds[site.device.name][:-1, 1:].sum(axis=1), self.trained[1:]
+        to_come, unmade = self.seconds[worker.device.name][:-1, 1:].sum(axis=1), self.trained[1:]
         exposed = float((seconds * unmade / self.trained[-1] - to_come).max())
         moved = 4 * (1 - 1 / len(stages)) * float(self.trained[-1])
-        lost = moved * self._overheads[site.device.name].seconds_per_byte
+        lost = moved * self._overheads[worker.device.name].seconds_per_byte
         seconds, exposed = max(seconds, lost), max(exposed, lost)
-        return work._replace(
-            times=work.times._replace(all_reduce=seconds, head_start=seconds - exposed)
+        return cost._replace(
+            times=cost.times._replace(all_reduce=seconds, head_start=seconds - exposed)
         )
 
 
 @dataclass(frozen=True, eq=False)
 class ProfiledDesign(Arrangement):
+    """An execution plan on devices that run torch."""
+
     profile: Profile
     trained_by: Recipe
 
@@ -104,45 +124,50 @@ class ProfiledDesign(Arrangement):
     def splits(self) -> Splits:
         return self.profile.splits
 
-    @cached_property
-    def _totals(self) -> Totals:
-        return Totals(self.profile, self.recipe)
+    @property
+    def basis(self) -> str:
+        assumed = ", assuming that a split layer's time is in proportion to its channels"
+        return self.profile.basis + (assumed if self.splits else "")
 
-    def work(self, index: int) -> Work:
+    @cached_property
+    def _totals(self) -> RunningTotals:
+        return RunningTotals(self.profile, self.recipe)
+
+    def cost(self, index: int) -> StageCost:
         stage = self.stages[index]
-        work = self._totals.work(stage, SCHEDULES[self.schedule].splits_backward)
+        cost = self._totals.cost(stage, self.order.splits_backward)
         return (
-            self._totals.with_all_reduce(self.cluster, self.stages, stage.site, work)
-            if stage.share
-            else work
+            self._totals.with_all_reduce(self.cluster, self.stages, stage.worker, cost)
+            if self.placement.has_replicas
+            else cost
         )
 
     def activation_bytes(self, index: int) -> int:
         """The peak of all but the weights, their gradients and the optimizer's state."""
-        stage, splits = self.stages[index], SCHEDULES[self.schedule].splits_backward
+        stage, splits = self.stages[index], self.order.splits_backward
         peak = partial(self._totals.footprint.peak, stage.layers.start, stage.layers.stop)
         is_plain = self._totals.footprint.is_plain
         loads = {Load(self.in_flight[index])} if is_plain else loads_of(self.action_lists[index])
         return round(float(max(peak(load, stage.recomputes, splits) for load in loads)))
 
-    def _lasting_bytes(self, index: int) -> int:
-        layers, totals = self.stages[index].layers, self._totals.lasting
+    def _persistent_bytes(self, index: int) -> int:
+        layers, totals = self.stages[index].layers, self._totals.persistent
         return round(float(totals[layers.stop] - totals[layers.start]))
 
     def memory_bytes(self, index: int) -> int:
-        return self._lasting_bytes(index) + self.activation_bytes(index)
+        return self._persistent_bytes(index) + self.activation_bytes(index)
 
     def layer_seconds(self, index: int) -> dict[str, float]:
-        stage, splits = self.stages[index], SCHEDULES[self.schedule].splits_backward
+        stage, splits = self.stages[index], self.order.splits_backward
         nodes = self.profile.nodes[stage.layers.start : stage.layers.stop]
         return {
             name: x.forward * (1 + stage.recomputes) + x.backward + x.weights + x.apart * splits
-            for name, x in ((node.name, node.seconds[stage.site.device.name]) for node in nodes)
+            for name, x in ((node.name, node.seconds[stage.worker.device.name]) for node in nodes)
         }
 
-    def uses(self, index: int) -> list[Use]:
-        allowed = self.stages[index].site.device.memory.bytes
-        return [Use("Memory", self.memory_bytes(index), allowed, in_bytes=True)]
+    def uses(self, index: int) -> list[ResourceUse]:
+        allowed = self.stages[index].worker.device.memory.bytes
+        return [ResourceUse("Memory", self.memory_bytes(index), allowed, in_bytes=True)]
 
     def excesses(self, index: int) -> list[str]:
         [(_, used, allowed, _)] = self.uses(index)
@@ -153,83 +178,94 @@ class ProfiledDesign(Arrangement):
 
     def memory_use(self, index: int) -> str:
         return (
-            f"{format_size(self._lasting_bytes(index))} of weights, gradients and optimizer state "
+            f"{format_size(self._persistent_bytes(index))} of weights, gradients and optimizer state "
             f"and {format_size(self.activation_bytes(index))} of activations"
         )
 
 
-class ProfiledWorkload:
-    is_slow_to_arrange = False
+class GpuCostModel:
+    """The `CostModel` of one profile."""
+
+    is_slow_to_build = False
 
     def __init__(self, profile: Profile, recipe: Recipe) -> None:
-        self._profile, self._recipe, self._totals = profile, recipe, Totals(profile, recipe)
+        self._profile, self._recipe, self._totals = profile, recipe, RunningTotals(profile, recipe)
         self.micro_batches = recipe.batch // profile.samples
-        self.places: Sequence[int] = places_for(self._totals.activations.tolist(), _MOST_PLACES)
-        self._cuts = np.array(self.places)
+        self.cut_points: Sequence[int] = choose_cut_points(
+            self._totals.activations.tolist(), _MOST_CUT_POINTS
+        )
+        self._cuts = np.array(self.cut_points)
         self.activation_bytes = self._totals.activations[self._cuts]
         self.gradient_bytes = self._totals.gradients[self._cuts]
 
-    def _running(self, site: Site) -> Vector:
-        return np.take(self._totals.seconds[site.device.name], self._cuts, axis=0)
+    def _running(self, worker: Worker) -> Vector:
+        return np.take(self._totals.seconds[worker.device.name], self._cuts, axis=0)
 
-    def layer_seconds(self, site: Site) -> Vector:
-        return np.asarray(np.diff(self._running(site).sum(axis=1)))
+    def layer_seconds(self, worker: Worker) -> Vector:
+        return np.asarray(np.diff(self._running(worker).sum(axis=1)))
 
-    def layer_shares(self, site: Site) -> Vector:
-        return np.asarray(np.diff(self._totals.lasting[self._cuts]) / site.device.memory.bytes)
+    def weight_shares(self, worker: Worker) -> Vector:
+        return np.asarray(np.diff(self._totals.persistent[self._cuts]) / worker.device.memory.bytes)
 
-    def _needed(self, holding: Holding, recomputes: bool) -> Table:
+    def _needed(self, demand: MemoryDemand, recomputes: bool) -> RangeTable:
         first, end = self._cuts[:, None], self._cuts[None, :]
-        return np.asarray(self._totals.memory(first, end, holding, recomputes))
+        return np.asarray(self._totals.memory(first, end, demand, recomputes))
 
-    def seconds(self, site: Site, holding: Holding | None) -> Table:
-        passes = self._running(site)
-        if holding is None:
+    def seconds(self, worker: Worker, demand: MemoryDemand | None) -> RangeTable:
+        passes = self._running(worker)
+        if demand is None:
             return over_ranges(passes.sum(axis=1))
-        apart = self._totals.apart[site.device.name][self._cuts] * holding.splits_backward
-        table: Table | float = np.inf
-        for again in holding.options[::-1]:
+        apart = self._totals.apart[worker.device.name][self._cuts] * demand.splits_backward
+        table: RangeTable | float = np.inf
+        for again in demand.recompute_options[::-1]:
             seconds = over_ranges(passes.sum(axis=1) + apart + again * passes[:, 0])
             table = np.where(
-                self._needed(holding, again) <= site.device.memory.bytes, seconds, table
+                self._needed(demand, again) <= worker.device.memory.bytes, seconds, table
             )
         return np.asarray(table)
 
-    def may_hold(self, sites: Sequence[Site], holdings: Sequence[Holding]) -> bool:
-        least = self._totals.lasting[-1] + self._totals.footprint.kept[-1]
-        return bool(least <= sum(site.device.memory.bytes for site in sites))
+    def may_hold(self, workers: Sequence[Worker], demands: Sequence[MemoryDemand]) -> bool:
+        least = self._totals.persistent[-1] + self._totals.footprint.kept[-1]
+        return bool(least <= sum(worker.device.memory.bytes for worker in workers))
 
-    def _stage(self, site: Site, first: int, end: int, recomputes: bool) -> Stage:
-        return Stage(site, range(self.places[first], self.places[end]), None, recomputes)
+    def _stage(self, worker: Worker, first: int, end: int, recomputes: bool) -> Stage:
+        return Stage(worker, range(self.cut_points[first], self.cut_points[end]), None, recomputes)
 
     def stage(
-        self, site: Site, holding: Holding, first: int, end: int
-    ) -> tuple[Stage, Work] | None:
-        for again in holding.options:
-            needed = self._totals.memory(self.places[first], self.places[end], holding, again)
-            if needed <= site.device.memory.bytes:
-                stage = self._stage(site, first, end, again)
-                return stage, self._totals.work(stage, holding.splits_backward)
+        self, worker: Worker, demand: MemoryDemand, first: int, end: int
+    ) -> tuple[Stage, StageCost] | None:
+        for again in demand.recompute_options:
+            needed = self._totals.memory(
+                self.cut_points[first], self.cut_points[end], demand, again
+            )
+            if needed <= worker.device.memory.bytes:
+                stage = self._stage(worker, first, end, again)
+                return stage, self._totals.cost(stage, demand.splits_backward)
         return None
 
-    def all_reduce(self, cluster: Cluster, stages: Sequence[Stage], site: Site, work: Work) -> Work:
-        return self._totals.with_all_reduce(cluster, stages, site, work)
+    def with_all_reduce(
+        self, cluster: Cluster, replicas: Sequence[Stage], worker: Worker, cost: StageCost
+    ) -> StageCost:
+        return self._totals.with_all_reduce(cluster, replicas, worker, cost)
 
-    def strain(self, site: Site, holding: Holding) -> Table:
-        return self._needed(holding, holding.options[-1]) / site.device.memory.bytes
+    def memory_share(self, worker: Worker, demand: MemoryDemand) -> RangeTable:
+        return self._needed(demand, demand.recompute_options[-1]) / worker.device.memory.bytes
 
-    def frugal_stage(self, site: Site, holding: Holding, first: int, end: int) -> Stage:
-        return self._stage(site, first, end, holding.options[-1])
+    def leanest_stage(self, worker: Worker, demand: MemoryDemand, first: int, end: int) -> Stage:
+        return self._stage(worker, first, end, demand.recompute_options[-1])
 
-    def arrange(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
         return ProfiledDesign(cluster, schedule, tuple(stages), self._profile, self._recipe)
 
-    def learn(self, failed: Arrangement) -> None:
-        raise AssertionError("its estimates are the design's own figures")
+    def tighten(self, failed: Arrangement) -> None:
+        """There is nothing to raise: a range's estimate is never below its exact memory."""
+        raise AssertionError("a stage that fits by its estimate must fit")
 
 
 @dataclass(frozen=True)
-class ProfiledSubject:
+class GpuSearchSpace:
+    """The `SearchSpace` of a profiled model. A GPU has one memory tier, and no fallbacks."""
+
     profile_for: Callable[[int], Profile]  # by the samples in a micro-batch
     recipe: Recipe
     any_size: int
@@ -250,23 +286,23 @@ class ProfiledSubject:
     def channels(self) -> Sequence[int]:
         return [node.channels for node in self._example.nodes]
 
-    def reordered(self, order: Sequence[int]) -> "ProfiledSubject":
+    def reordered(self, order: Sequence[int]) -> "GpuSearchSpace":
         return replace(self, profile_for=lambda samples: self.profile_for(samples).reordered(order))
 
-    def split(self, splits: Splits) -> "ProfiledSubject":
+    def split(self, splits: Splits) -> "GpuSearchSpace":
         return replace(self, profile_for=lambda samples: self.profile_for(samples).split(splits))
 
-    def workloads(self, sizes: Sequence[int]) -> Sequence[Workload]:
-        return [ProfiledWorkload(self.profile_for(samples), self.recipe) for samples in sizes]
+    def cost_models(self, sizes: Sequence[int]) -> Sequence[CostModel]:
+        return [GpuCostModel(self.profile_for(samples), self.recipe) for samples in sizes]
 
-    def tiers(self, spill_weights: bool) -> Iterable["ProfiledSubject"]:
+    def memory_tiers(self, spill_weights: bool) -> Iterable["GpuSearchSpace"]:
         return [self]
 
     def needed_splits(self) -> Splits:
         return {}
 
-    def fallbacks(self, sizes: Sequence[int]) -> Iterable[Sequence[Workload]]:
+    def fallbacks(self, sizes: Sequence[int]) -> Iterable[Sequence[CostModel]]:
         return ()
 
-    def like(self, arrangement: Arrangement) -> Workload:
-        return self.workloads([arrangement.samples])[0]
+    def cost_model_of(self, execution: Arrangement) -> CostModel:
+        return self.cost_models([execution.samples])[0]

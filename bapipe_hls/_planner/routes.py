@@ -1,18 +1,22 @@
-"""The channels that a message takes through a cluster."""
+"""The channels that a message takes through a cluster, and the time of an all-reduce."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
 from bapipe_hls._cluster.board import LINK_WORD_BYTES
-from bapipe_hls._cluster.cluster import Cluster, Site
+from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._schedules.simulator import Hop, Route
 
 
-def route(cluster: Cluster, sender: Site | None, receiver: Site | None, size: float) -> Route:
-    """None is the host. Neighbours use their cables, if those reach all the way."""
+def route(cluster: Cluster, sender: Worker | None, receiver: Worker | None, size: float) -> Route:
+    """The route of a message of `size` bytes. None stands for the host.
+
+    Two regions of one board have a stream between them. Two boards use their cables if those reach
+    all the way. Anything else goes through the host.
+    """
     if cluster.what_if_rate:
-        ends = tuple(site and (site.position, site.region) for site in (sender, receiver))
+        ends = tuple(worker and (worker.position, worker.region) for worker in (sender, receiver))
         return (Hop(ends, size / cluster.what_if_rate),)
     if sender and receiver and sender.position == receiver.position:
         seconds = size / (LINK_WORD_BYTES * sender.hertz)
@@ -20,7 +24,7 @@ def route(cluster: Cluster, sender: Site | None, receiver: Site | None, size: fl
     if sender and receiver:
         low, high = sorted((sender.position, receiver.position))
         cables = [(i, link) for i in range(low, high) if (link := cluster.links[i])]
-        relays = len(cables) > 1 and any(link.aurora for _, link in cables)  # no kernel does
+        relays = len(cables) > 1 and any(link.aurora for _, link in cables)  # no kernel can
         if len(cables) == high - low and not relays:
             onward = sender.position == low
             return tuple(
@@ -29,29 +33,32 @@ def route(cluster: Cluster, sender: Site | None, receiver: Site | None, size: fl
             )
     ways = ((sender, "to the host"), (receiver, "from the host"))
     return tuple(
-        Hop((site.position, way), size / site.device.host_link.bytes_per_second)
-        for site, way in ways
-        if site
+        Hop((worker.position, way), size / worker.device.host_link.bytes_per_second)
+        for worker, way in ways
+        if worker
     )
 
 
 def slowest(hops: Route) -> float:
+    """The seconds for which a message holds the slowest channel of its route."""
     return max((hop.seconds for hop in hops), default=0.0)
 
 
-def ring_all_reduce(cluster: Cluster, sites: Sequence[Site], size: float) -> float:
-    """2(N - 1) rounds, in each of which every device passes on one Nth of the gradients."""
-    if len(sites) == 1:
+def ring_all_reduce(cluster: Cluster, workers: Sequence[Worker], size: float) -> float:
+    """In seconds. In each of 2(N - 1) rounds, every device passes on one Nth of the gradients."""
+    if len(workers) == 1:
         return 0.0
-    routes = (route(cluster, a, b, size / len(sites)) for a, b in pairwise([*sites, sites[0]]))
-    return 2 * (len(sites) - 1) * max(slowest(x) + sum(hop.latency for hop in x) for x in routes)
+    routes = (
+        route(cluster, a, b, size / len(workers)) for a, b in pairwise([*workers, workers[0]])
+    )
+    return 2 * (len(workers) - 1) * max(slowest(x) + sum(hop.latency for hop in x) for x in routes)
 
 
-def host_all_reduce(cluster: Cluster, sites: Sequence[Site], size: float) -> float:
-    """The host collects every gradient, and hands the sum back."""
-    if len(sites) == 1:
+def host_all_reduce(cluster: Cluster, workers: Sequence[Worker], size: float) -> float:
+    """In seconds. The host collects every gradient, and hands the sum back."""
+    if len(workers) == 1:
         return 0.0
     loads: dict[object, float] = defaultdict(float)
-    for hop in (hop for site in sites for hop in route(cluster, site, None, size)):
+    for hop in (hop for worker in workers for hop in route(cluster, worker, None, size)):
         loads[hop.channel] += hop.seconds
     return 2 * max(loads.values())

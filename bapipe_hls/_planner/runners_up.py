@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bapipe_hls._planner.arrangement import Arrangement, bottleneck_of
-from bapipe_hls._planner.search import QUICK, fastest, most_promising
-from bapipe_hls._planner.setting import Setting
+from bapipe_hls._planner.arrangement import Arrangement, Stage, bottleneck_of, placement_of
+from bapipe_hls._planner.search.best_first import QUICK, fastest, most_promising
+from bapipe_hls._planner.search.cuts import Configuration
 from bapipe_hls._schedules.simulator import StageTimes
 from bapipe_hls._text import milliseconds
 
@@ -24,7 +24,7 @@ class _Outline(NamedTuple):
     stages: int
     micro_batches: int
     step_seconds: float
-    losses: dict[str, float]
+    losses: dict[str, float]  # the parts of a step, by the sentence that would blame each
 
 
 def _kind(schedule: str, stages: int) -> str:
@@ -32,13 +32,17 @@ def _kind(schedule: str, stages: int) -> str:
 
 
 def runners_up(
-    best: Arrangement, whole: Arrangement, settings: Sequence[Setting]
+    best: Arrangement, whole: Arrangement, configs: Sequence[Configuration]
 ) -> list[RunnerUp]:
-    """`whole` is the best of `settings`, which keep to the file's order."""
-    kinds: dict[str, list[Setting]] = {}
-    for setting in settings:
-        kinds.setdefault(_kind(setting.schedule, len(setting.sites)), []).append(setting)
-    own, results = _kind(whole.schedule, len(whole.stages)), []
+    """The best plan under each other schedule, from the fastest.
+
+    `whole` is the best of `configs`, which keep to whole layers in the file's order. `best` is the
+    same plan, or a rewrite that beat it.
+    """
+    kinds: dict[str, list[Configuration]] = {}
+    for config in configs:
+        kinds.setdefault(_kind(config.name, len(config.workers)), []).append(config)
+    own, results = _kind(whole.schedule_name, len(whole.stages)), []
     for name, group in kinds.items():
         found = _outline(whole) if name == own else _best_of(group)
         if found is None:
@@ -50,37 +54,45 @@ def runners_up(
 
 
 def _outline(plan: Arrangement) -> _Outline:
-    counts = list(map(plan.share_of, range(len(plan.stages))))
-    losses = _losses(plan.times, counts, plan.step_seconds, bool(plan.stages[0].share))
-    return _Outline(len(plan.stages), plan.micro_batches, plan.step_seconds, losses)
+    return _outline_of(plan.stages, plan.times, plan.micro_batches, plan.step_seconds)
 
 
-def _best_of(settings: Sequence[Setting]) -> _Outline | None:
-    if not settings[0].workload.is_slow_to_arrange:
-        return _outline(plan) if (plan := fastest(settings, QUICK)) else None
-    if (found := most_promising(settings)) is None:
+def _best_of(configs: Sequence[Configuration]) -> _Outline | None:
+    """Where plans are slow to build, a runner-up's time is the search's estimate."""
+    if not configs[0].cost_model.is_slow_to_build:
+        return _outline(plan) if (plan := fastest(configs, QUICK)) else None
+    if (found := most_promising(configs)) is None:
         return None
-    (seconds, _, stages, times), count = found[1], found[0].workload.micro_batches
-    losses = _losses(times, [x.share or count for x in stages], seconds, bool(stages[0].share))
-    return _Outline(len(stages), count, seconds, losses)
+    config, best = found
+    return _outline_of(best.stages, best.times, config.cost_model.micro_batches, best.seconds)
+
+
+def _outline_of(
+    stages: Sequence[Stage], times: Sequence[StageTimes], micro_batches: int, seconds: float
+) -> _Outline:
+    placement = placement_of(stages, micro_batches)
+    counts = [len(placement.micro_batches_of(index)) for index in range(len(stages))]
+    losses = _losses(times, counts, seconds, placement.has_replicas)
+    return _Outline(len(stages), micro_batches, seconds, losses)
 
 
 def _losses(
-    times: Sequence[StageTimes], counts: Sequence[int], seconds: float, replicates: bool
+    times: Sequence[StageTimes], counts: Sequence[int], seconds: float, has_replicas: bool
 ) -> dict[str, float]:
-    """A step, as the sum of what it is spent on."""
+    """Splits a step into what it is spent on."""
     own, count = max(zip(times, counts, strict=True), key=lambda x: x[0].in_a_step(x[1]))
     busy = own.in_a_step(count)
-    link = 0.0 if replicates else max(0.0, count * bottleneck_of(times).seconds - busy)
+    link = 0.0 if has_replicas else max(0.0, count * bottleneck_of(times).seconds - busy)
     return {
         "its busiest stage works for {}": busy - count * own.recompute,
         "its busiest stage recomputes for {}": count * own.recompute,
         "a link is its bottleneck, which costs {}": link,
-        "its all-reduce costs {}" if replicates else "its bubble costs {}": seconds - busy - link,
+        "its all-reduce costs {}" if has_replicas else "its bubble costs {}": seconds - busy - link,
     }
 
 
 def _reason(loser: _Outline, winner: _Outline) -> str:
+    """Names the part of the step in which the loser falls furthest behind."""
     if loser.step_seconds <= winner.step_seconds * (1 + 1e-6):
         return "it is no faster"
     theirs, ours = loser.losses, winner.losses

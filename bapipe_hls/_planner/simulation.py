@@ -1,12 +1,11 @@
 """What a plan would achieve. Every figure here is modelled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.plan import Plan, checked_plan
-from bapipe_hls._planner.profiled import ProfiledDesign
+from bapipe_hls._planner.plan import Plan, contents_of
 
 
 @dataclass(frozen=True)
@@ -51,46 +50,41 @@ class Simulation:
 
 def simulate(plan: Plan) -> Simulation:
     """Times one step of `plan`."""
-    chosen = checked_plan(plan)._arrangement
-    basis = "the cycle model"
-    if isinstance(chosen, ProfiledDesign):
-        assumed = ", assuming that a split layer's time is in proportion to its channels"
-        basis = chosen.profile.basis + assumed * bool(chosen.splits)
+    execution = contents_of(plan).execution
     return Simulation(
-        chosen.schedule,
-        chosen.micro_batches,
-        chosen.step_seconds,
-        plan.batch / chosen.step_seconds,
-        *chosen.bottleneck,
-        chosen.bubble,
-        basis,
-        tuple(_summary(chosen, index) for index in range(len(chosen.stages))),
+        schedule=execution.schedule_name,
+        micro_batches=execution.micro_batches,
+        step_seconds=execution.step_seconds,
+        samples_per_second=plan.batch / execution.step_seconds,
+        bottleneck_seconds=execution.bottleneck.seconds,
+        bottleneck=execution.bottleneck.name,
+        bubble=execution.bubble,
+        basis=execution.basis,
+        stages=tuple(_summary(execution, index) for index in range(len(execution.stages))),
     )
 
 
-def _summary(chosen: Arrangement, index: int) -> StageSummary:
-    stage, times = chosen.stages[index], chosen.times[index]
-    count = chosen.share_of(index)
-    common = (
-        stage.site.device.name,
-        tuple(chosen.names_of(stage)),
-        count,
-        chosen.in_flight[index],
-        stage.recomputes,
-        times.forward,
-        times.busy - times.forward,
+def _summary(execution: Arrangement, index: int) -> StageSummary:
+    stage, times = execution.stages[index], execution.times[index]
+    summary = StageSummary(
+        device=stage.worker.device.name,
+        layers=tuple(execution.names_of(stage)),
+        micro_batches=execution.share_of(index),
+        in_flight=execution.in_flight[index],
+        recomputes=stage.recomputes,
+        forward_seconds=times.forward,
+        backward_seconds=times.busy - times.forward,
+        peak_memory_bytes=execution.memory_bytes(index),
     )
-    if isinstance(chosen, ProfiledDesign):
-        return StageSummary(*common, chosen.memory_bytes(index))
-    assert isinstance(chosen, Design)
-    kernel = chosen.kernels[index]
-    return StageSummary(
-        *common,
-        peak_memory_bytes=sum(memory.used_bytes for memory in kernel.memories),
+    if not isinstance(execution, Design):
+        return summary
+    kernel = execution.kernels[index]
+    return replace(
+        summary,
         dram_bytes=4 * kernel.program.layout.dram_size,
         **kernel.resources._asdict(),
-        clock_mhz=stage.site.board.clock.mhz,
-        cycles_per_step=kernel.program.step_cycles(count),
+        clock_mhz=stage.worker.board.clock.mhz,
+        cycles_per_step=kernel.program.step_cycles(summary.micro_batches),
         weights_on_chip=_on_chip_share(kernel.program.layout),
         array_rows=stage.shape.rows,
         array_columns=stage.shape.columns,

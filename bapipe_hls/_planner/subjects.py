@@ -1,4 +1,4 @@
-"""Makes what the planner works on from a model, for FPGAs or for devices that run torch."""
+"""Checks what a user has asked for, and makes from it the graph and the search space."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,21 +10,21 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.number_format import FP32
-from bapipe_hls._planner.fpga import FpgaSubject
+from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
 from bapipe_hls._planner.gpu.measured import Run, with_measurements
 from bapipe_hls._planner.gpu.pipedream import read_pipedream
 from bapipe_hls._planner.gpu.profile import Profile
 from bapipe_hls._planner.gpu.roofline import estimated
-from bapipe_hls._planner.profiled import ProfiledSubject
+from bapipe_hls._planner.profiled import GpuSearchSpace
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import SCHEDULE_NAMES, schedule_named
 
 
 def check_schedule(name: str, model: Model, has_streams: bool) -> None:
-    """A PipeDream profile is only simulated, so it may have any."""
-    check_choice("schedule", name, SCHEDULES)
-    if SCHEDULES[name].streams and model._pipedream is None and not has_streams:
+    """Refuses a schedule that cannot run. A PipeDream profile is only simulated, so any will do."""
+    check_choice("schedule", name, SCHEDULE_NAMES)
+    if schedule_named(name).streams and model._pipedream is None and not has_streams:
         raise InputError(
             f"{name} needs stream links between all stages: the die regions of one FPGA have "
             "them, and so do cards with --link aurora. 1f1b-so hides transfers without them."
@@ -32,7 +32,7 @@ def check_schedule(name: str, model: Model, has_streams: bool) -> None:
 
 
 def graph_for(model: Model, recipe: Recipe) -> Graph | None:
-    """None for a PipeDream profile."""
+    """Imports the model for that recipe. A PipeDream profile has no graph."""
     if model._pipedream is not None:
         return None
     graph = import_graph(model, recipe.input_shapes, recipe.freeze, recipe.unfreeze)
@@ -40,7 +40,7 @@ def graph_for(model: Model, recipe: Recipe) -> Graph | None:
     return graph
 
 
-def misfit_recipe(graph: Graph, recipe: Recipe) -> str | None:
+def recipe_fault(graph: Graph, recipe: Recipe) -> str | None:
     """Why the model would not train soundly by that recipe, if it would not."""
     stuck = [name for name, tracking in graph.trackings.items() if tracking.kept == 1]
     if stuck and recipe.batchnorm == "train":
@@ -52,26 +52,31 @@ def misfit_recipe(graph: Graph, recipe: Recipe) -> str | None:
     return LOSSES[recipe.loss].misfit(graph)
 
 
-def subject_for(
+def search_space(
     model: Model,
     graph: Graph | None,
     recipe: Recipe,
     cluster: Cluster,
     runs: Sequence[Run],
     any_size: int,
-) -> FpgaSubject | ProfiledSubject:
+) -> FpgaSearchSpace | GpuSearchSpace:
+    """The space for the cluster's kind of device.
+
+    `runs` are those of a measured profile. `any_size` is a micro-batch size at which the model can
+    be profiled.
+    """
     if cluster.has_fpgas:
         if graph is None or runs:
             raise InputError(
                 "A profile has times for a GPU or a CPU, and says nothing of an FPGA. Use a "
                 "cluster such as 8xv100."
             )
-        return FpgaSubject(graph, recipe, cluster)
+        return FpgaSearchSpace(graph, recipe, cluster)
     if recipe.number_format != FP32:
         raise InputError(
             f"{recipe.precision} is the FPGA kernels' format. Use --precision fp32 on this cluster."
         )
-    devices = {site.device.name: site.processor for site in cluster.sites}
+    devices = {worker.device.name: worker.processor for worker in cluster.workers}
 
     @cache
     def profile_for(samples: int) -> Profile:
@@ -81,4 +86,4 @@ def subject_for(
         profile = estimated(graph, devices.values(), samples)
         return with_measurements(profile, runs) if runs else profile
 
-    return ProfiledSubject(profile_for, recipe, any_size)
+    return GpuSearchSpace(profile_for, recipe, any_size)

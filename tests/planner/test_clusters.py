@@ -73,7 +73,7 @@ def test_a_cluster_file(folder):
         1.25e9,
         1728,
     )
-    first, second, region, other_region, *_, last = cluster.sites
+    first, second, region, other_region, *_, last = cluster.workers
     assert [hop.seconds for hop in route(cluster, second, last, 25e9)] == [2, 25]
     assert route(cluster, region, last, 1) == route(cluster, last, region, 1)
     assert route(cluster, first, second, 1) != route(cluster, second, first, 1)
@@ -133,7 +133,7 @@ def test_mistakes(file, old, new, cause, folder):
 def test_aurora_cores_need_a_region_that_exists(tmp_path):
     regions = "[regions]\nlut = [400_000]\ndsp = [3_000]\nbram36 = [600]\nuram = [300]"
     (tmp_path / "part.toml").write_text(f'base = "u250"\n{regions}')
-    assert len(parse_cluster(f"2x{tmp_path}/part.toml").sites) == 2
+    assert len(parse_cluster(f"2x{tmp_path}/part.toml").workers) == 2
     with pytest.raises(bp.InputError, match=r"would lie in region 2. Set `region` under \[qsfp\]"):
         parse_cluster(f"2x{tmp_path}/part.toml", "aurora")
 

@@ -12,10 +12,10 @@ import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._cluster.cluster import Cluster, Link
 from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.explorer import explore
 from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
-from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
-from bapipe_hls._planner.request import Request
+from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
+from bapipe_hls._planner.search.explorer import explore
+from bapipe_hls._planner.search.request import Request
 from bapipe_hls._recipe.recipe import Recipe
 from support.graphs import node, normal, small_mlp, write_graph
 
@@ -65,18 +65,18 @@ def random_case(seed):
 def every_design(cluster, profile):
     layers, count = len(profile.nodes), BATCH // profile.samples
     for stages in range(1, 4):
-        for sites in itertools.combinations(cluster.sites, stages):
+        for workers in itertools.combinations(cluster.workers, stages):
             for shares in itertools.product(range(1, count + 1), repeat=stages):
                 if sum(shares) == count:
                     yield (
                         "dp",
                         [
                             Stage(x, range(layers), share=n)
-                            for x, n in zip(sites, shares, strict=True)
+                            for x, n in zip(workers, shares, strict=True)
                         ],
                     )
             for cuts in itertools.combinations(range(1, layers), stages - 1):
-                plain = list(map(Stage, sites, map(range, (0, *cuts), (*cuts, layers))))
+                plain = list(map(Stage, workers, map(range, (0, *cuts), (*cuts, layers))))
                 yield "zb-h1", plain
                 yield "gpipe", [replace(stage, recomputes=True) for stage in plain]
                 for flags in itertools.product((False, True), repeat=stages):
@@ -93,7 +93,7 @@ def test_the_search_matches_brute_force(seed):
         for schedule, stages in every_design(cluster, profile)
     )
     expected = min((design.step_seconds for design in designs if design.fits), default=None)
-    found = explore(ProfiledSubject(profile_for, RECIPE, 1), Request(cluster, SIZES)).best
+    found = explore(GpuSearchSpace(profile_for, RECIPE, 1), Request(cluster, SIZES)).best
     assert (found and found.step_seconds) == pytest.approx(expected, rel=1e-9)
 
 

@@ -11,12 +11,12 @@ import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import known_boards
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._fpga.shape import Extras
-from bapipe_hls._planner import costs as costs_module
 from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.costs import RangeCosts
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model import range_costs
+from bapipe_hls._planner.fpga_model.engines import shapes_for
+from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.shapes import shapes_for
 from import_scaling import write_chain
 from support import models
 from support.designs import forced_plan
@@ -39,7 +39,7 @@ def test_every_board_takes_a_plan_within_the_caps(name, precision, tmp_path):
     plan = bp.plan(stack(tmp_path, 64, 2), name, batch=8, precision=precision, micro_batches=2)
     regions = known_boards()[name].regions
     for stage, figures in zip(plan._design.stages, bp.simulate(plan).stages, strict=True):
-        at = stage.site.region
+        at = stage.worker.region
         assert 0 < figures.dsp <= 0.8 * regions.dsp[at]
         assert 0 < figures.lut <= 0.7 * regions.lut[at]
         assert figures.bram18 <= 0.8 * 2 * regions.bram36[at]
@@ -58,8 +58,8 @@ def test_the_boards_are_whole():
 
 def test_clusters():
     assert str(parse_cluster(" 2 X U250 + u200+1xu200")) == "2xu250+2xu200"
-    sites = parse_cluster("2xu250").site_choices(3)[0]
-    assert [(site.position, site.region) for site in sites] == [(0, 0), (0, 3), (1, 3)]
+    workers = parse_cluster("2xu250").worker_choices(3)[0]
+    assert [(worker.position, worker.region) for worker in workers] == [(0, 0), (0, 3), (1, 3)]
     for text, cause in [
         ("2xzcu140", "Did you mean zcu104"),
         ("0xu50", "Write it as"),
@@ -93,14 +93,14 @@ def test_the_chosen_cut_and_shapes_are_hard_to_beat(lenet):
     chosen = bp.plan(
         lenet, "2xu50", batch=16, stages=2, micro_batches=8, split_layers=False
     )._design
-    sites, layers = [stage.site for stage in chosen.stages], len(chosen.network.graph.layers)
+    workers, layers = [stage.worker for stage in chosen.stages], len(chosen.network.graph.layers)
     lanes = chosen.network.lanes
-    shapes = shapes_for(sites[0], True, lanes, Extras(), lanes)[::4]
+    shapes = shapes_for(workers[0], True, lanes, Extras(), lanes)[::4]
     rivals = [
         Design(
             chosen.cluster,
             chosen.schedule,
-            (Stage(sites[0], range(cut), shape), Stage(sites[1], range(cut, layers), shape)),
+            (Stage(workers[0], range(cut), shape), Stage(workers[1], range(cut, layers), shape)),
             chosen.network,
         )
         for cut, shape in itertools.product(range(1, layers), shapes)
@@ -194,7 +194,7 @@ def test_bad_options(options, cause, mlp_file):
 
 
 def test_a_deep_model_is_cut_only_where_little_crosses(tmp_path, monkeypatch):
-    monkeypatch.setattr(costs_module, "MOST_STAGES", 5)
+    monkeypatch.setattr(range_costs, "MOST_CUT_POINTS", 5)
     model = bp.load(write_chain(tmp_path / "m.onnx", "residual blocks", 8))
     first, second = bp.plan(model, "2xzcu104", batch=4, stages=2)._design.stages
     assert (first.layers.start, first.layers.stop % 3, second.layers.stop) == (0, 0, 24)

@@ -8,8 +8,7 @@ from torch import nn
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._fpga.units.movers import FULL_PACE
-from bapipe_hls._planner.allocation import allocated_bytes
-from bapipe_hls._planner.ports import dram_pace, link_pace
+from bapipe_hls._planner.ports import allocated_bytes, dram_pace, link_pace
 from bapipe_host.board import BoardStage
 from support import models
 from support.designs import forced_plan, sources_of
@@ -23,8 +22,8 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "channels"), [("u250", 4), ("vcu118", 2), ("vcu129", 1)])
 def test_a_boards_regions_together_get_no_more_than_its_channels_give(name, channels):
-    sites = parse_cluster(name).sites
-    rate = sum(64 * site.hertz * FULL_PACE / dram_pace(site, 16) for site in sites)
+    workers = parse_cluster(name).workers
+    rate = sum(64 * worker.hertz * FULL_PACE / dram_pace(worker, 16) for worker in workers)
     assert rate == pytest.approx(0.9 * channels * 19.2e9, rel=0.01)
 
 
@@ -37,14 +36,14 @@ def test_a_bank_that_is_named_twice_is_shared(tmp_path):
 def test_a_stream_waits_for_a_receiver_with_a_slower_clock(tmp_path):
     (tmp_path / "slow.toml").write_text('base = "u250"\n[clock]\nmhz = 100')
     cluster = parse_cluster(f"u250+{tmp_path}/slow.toml", "aurora")
-    fast, slow = cluster.sites[3:5]
+    fast, slow = cluster.workers[3:5]
     assert link_pace(cluster, fast, slow, 16) == 3 * FULL_PACE
     assert link_pace(cluster, slow, fast, 16) == FULL_PACE
 
 
 def test_a_region_can_allocate_only_from_its_own_bank():
     def gibibytes(*spec):
-        return [x.board.allocatable_bytes(x.region) / 2**30 for x in parse_cluster(*spec).sites]
+        return [x.board.allocatable_bytes(x.region) / 2**30 for x in parse_cluster(*spec).workers]
 
     assert gibibytes("u200+u280+u50+kv260") == [16, 16, 16, 8, 16, 16, 4, 4, 1 / 8]
     assert gibibytes("u200+kv260", None, "3 GiB") == [1, 1, 1, 3]

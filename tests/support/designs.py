@@ -51,23 +51,25 @@ def forced_plan(
     )
     network = compile_network(graph, recipe, samples, lanes, band_values, state_in_dram)
     devices = parse_cluster(cluster or f"{len(ranges)}xu250", link)
-    sites = devices.sites[: len(ranges)] if cluster else devices.site_choices(len(ranges))[0]
+    workers = devices.workers[: len(ranges)] if cluster else devices.worker_choices(len(ranges))[0]
     beat = (
-        sites[0].board.beat_lanes(network.widest_beat) if lanes > 8 else min(4, network.widest_beat)
+        workers[0].board.beat_lanes(network.widest_beat)
+        if lanes > 8
+        else min(4, network.widest_beat)
     )
     shape = EngineShape(
         recipe.number_format, lanes, *(lanes * words for words in widths), beat, 0, folds
     )
     stages = tuple(
         Stage(
-            site,
+            worker,
             ranges[i],
             shape,
             i in recomputes or schedule == "gpipe",
             shares[i] if shares else 0,
             paged,
         )
-        for i, site in enumerate(sites)
+        for i, worker in enumerate(workers)
     )
     return Plan(model, graph, Design(devices, schedule, stages, network))
 

@@ -1,1 +1,1 @@
-"""A model as times and sizes for each layer: estimated, measured, or read from PipeDream."""
+"""What stages cost on GPUs and CPUs, from a profile of every layer: estimated or measured."""

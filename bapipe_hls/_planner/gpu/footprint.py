@@ -1,4 +1,4 @@
-"""The memory that a range of a profile's layers needs, besides its weights and their state."""
+"""The memory that a range of layers needs on a GPU or CPU, besides the weights and their state."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bapipe_hls._planner.cost_model import running_totals
 from bapipe_hls._planner.gpu.profile import Profile
 from bapipe_hls._schedules.actions import Action, Kind, last_pass
 
@@ -13,11 +14,12 @@ from bapipe_hls._schedules.actions import Action, Kind, last_pass
 class Load(NamedTuple):
     """The micro-batches that a stage holds between two of its passes."""
 
-    whole: int  # the one that runs among them
-    waiting: int = 0  # for the gradients of their weights only
+    whole: int  # with all their activations; the one that runs is among them
+    waiting: int = 0  # that wait only for their weights' gradients
 
 
 def loads_of(actions: Iterable[Action]) -> set[Load]:
+    """Every load under which a stage runs a forward or a backward pass."""
     actions, whole, waiting, found = list(actions), 0, 0, set()
     splits = last_pass(actions) is Kind.WEIGHTS
     for kind in (action.kind for action in actions):
@@ -29,14 +31,8 @@ def loads_of(actions: Iterable[Action]) -> set[Load]:
     return found
 
 
-def running(values: Iterable[object]) -> NDArray[np.float64]:
-    """Totals up to each cut."""
-    array = np.array(list(values), float)
-    return np.concatenate([np.zeros((1, *array.shape[1:])), array.cumsum(axis=0)])
-
-
-class _Largest:
-    """Of any range of some values, from the largest of each run whose length is a power of two."""
+class _RangeMaximum:
+    """The largest of any range of some values, from a table of ranges of power-of-two lengths."""
 
     def __init__(self, values: NDArray[np.float64]) -> None:
         rows = [np.append(values, values[-1])]
@@ -50,18 +46,19 @@ class _Largest:
 
 
 class Footprint:
-    """Cuts may be numbers, or arrays of them."""
+    """In bytes. `first` and `end` are positions between layers, as numbers or as arrays."""
 
     def __init__(self, profile: Profile) -> None:
         nodes = profile.nodes
-        self.kept = running(x.kept_bytes for x in nodes)
-        self._waiting = running(
+        self.kept = running_totals(x.kept_bytes for x in nodes)
+        self._waiting = running_totals(
             x.kept_bytes if x.waiting_bytes is None else x.waiting_bytes for x in nodes
         )
         early, late = np.array([x.halves_scratch_bytes or (x.scratch_bytes, 0) for x in nodes]).T
-        self._whole = _Largest(self.kept[1:] + [x.scratch_bytes for x in nodes])
-        self._early = _Largest(self.kept[1:] + early - self._waiting[1:])
-        self._late = _Largest(self._waiting[1:] + late)
+        self._whole = _RangeMaximum(self.kept[1:] + [x.scratch_bytes for x in nodes])
+        self._early = _RangeMaximum(self.kept[1:] + early - self._waiting[1:])
+        self._late = _RangeMaximum(self._waiting[1:] + late)
+        # A profile without measured scratch space needs far simpler formulas.
         self.is_plain = not any(x.scratch_bytes or x.waiting_bytes is not None for x in nodes)
         made = {name: (-1, size, False) for name, size in profile.input_bytes.items()}
         made |= {x.name: (i, x.output_bytes, x.has_gradient) for i, x in enumerate(nodes)}
@@ -78,8 +75,11 @@ class Footprint:
         self._before[0], self._after = 0, self.gradients * (1 + profile.counts_buffers)
 
     def peak(self, first: Any, end: Any, load: Load, recomputes: bool, splits: bool) -> Any:
-        """A stage holds its inputs, its messages, what its other micro-batches keep, and the most
-        that the running one needs at any layer."""
+        """The peak under one load.
+
+        A stage holds its inputs, its messages, what its other micro-batches keep, and the most that
+        the running one needs at any layer.
+        """
         whole = 1 if recomputes else load.whole
         inputs = (load.whole + load.waiting * self.is_plain) * self._inputs[first]
         at_first = whole * self.kept[first] + load.waiting * self._waiting[first]
@@ -95,7 +95,7 @@ class Footprint:
         return at_end + self._whole.within(first, end) - at_first
 
     def bound(self, first: Any, end: Any, in_flight: int, recomputes: bool, splits: bool) -> Any:
-        """However many of those in flight only wait."""
+        """An upper bound on the peak, under any load of that many micro-batches in flight."""
         most = self.peak(first, end, Load(in_flight), recomputes, splits)
         if splits and not self.is_plain:
             return np.maximum(most, self.peak(first, end, Load(1, in_flight - 1), False, True))

@@ -1,4 +1,4 @@
-"""The profile file: what was measured of layers, at some micro-batch sizes, and of links."""
+"""The profile file: the measured times and sizes of the layers, and the measured links."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from bapipe_hls._cluster.cluster import Cluster, Link
 from bapipe_hls._cluster.tables import Lower, Rate, Table, checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
-from bapipe_hls._planner.gpu.profile import Node, Overheads, Profile, Seconds, halved
+from bapipe_hls._planner.gpu.profile import Node, Overheads, Profile, Seconds, from_whole_backward
 from bapipe_hls._text import listed
 
 VERSION = 1
@@ -30,6 +30,8 @@ class LayerRecord(Table):
 
 
 class Run(Table):
+    """The measurements on one kind of device at one micro-batch size."""
+
     device: Annotated[str, Lower]
     samples: PositiveInt
     update_bytes_per_second: Rate | None = None
@@ -63,7 +65,7 @@ def read_measurements(path: Path, digest: str) -> Measurements:
 
 
 def with_links(cluster: Cluster, measured: Sequence[Link]) -> Cluster:
-    """Beyond those that were measured, a link keeps its own figures or else is like the slowest."""
+    """Takes the measured links. Any further link keeps its figures, or is like the slowest."""
     if not measured:
         return cluster
     slowest = min(measured, key=lambda link: link.rate)
@@ -77,6 +79,7 @@ def measured_sizes(runs: Sequence[Run], devices: Sequence[str]) -> set[int]:
 
 
 def with_measurements(estimate: Profile, runs: Sequence[Run]) -> Profile:
+    """Replaces the estimated times and sizes by the measured ones."""
     runs = [run for run in runs if run.samples == estimate.samples]
     for run in runs:
         if missing := [node.name for node in estimate.nodes if node.name not in run.layers]:
@@ -115,7 +118,7 @@ def _measured(node: Node, runs: Sequence[Run]) -> Node:
 def _seconds(record: LayerRecord, estimate: Seconds) -> Seconds:
     forward, whole = record.forward_seconds, record.backward_seconds
     if record.halves_seconds is None:
-        return halved(forward, whole, estimate.weights > 0)
+        return from_whole_backward(forward, whole, estimate.weights > 0)
     inputs, weights = record.halves_seconds
     if not weights:  # its pass is the same either way, but for noise
         return Seconds(forward, whole)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds, halved
+from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds, from_whole_backward
 
 _MOST_CHARACTERS, _MOST_LINES = 2**24, 100_000  # ResNet-50's has 369 lines
 _FIELDS = ("forward_compute_time", "backward_compute_time", "activation_size", "parameter_size")
@@ -14,7 +14,7 @@ _CHANNELS = re.compile(r"(?:Conv\dd\(\d+, |Linear\(in_features=\d+, out_features
 
 
 def read_pipedream(text: str, devices: Iterable[str], samples: int) -> Profile:
-    """Its figures stand for one micro-batch, on any device."""
+    """The file's figures are taken to stand for one micro-batch, on any device."""
     if len(text) > _MOST_CHARACTERS or len(lines := text.splitlines()) > _MOST_LINES:
         raise InputError(
             f"A profile can have at most {_MOST_LINES:,} lines and {_MOST_CHARACTERS:,} characters."
@@ -39,7 +39,9 @@ def read_pipedream(text: str, devices: Iterable[str], samples: int) -> Profile:
     for name in _sorted(sources, inputs):
         what, (forward, backward, output, parameters) = described[name]
         seconds = (
-            Seconds() if name in inputs else halved(forward / 1e3, backward / 1e3, parameters > 0)
+            Seconds()
+            if name in inputs
+            else from_whole_backward(forward / 1e3, backward / 1e3, parameters > 0)
         )
         # A grouped convolution's channels do not all read the same input.
         channels = None if "groups=" in what else _CHANNELS.match(what)

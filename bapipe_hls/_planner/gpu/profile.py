@@ -9,6 +9,8 @@ from bapipe_hls._recipe.registry import OPTIMIZERS
 
 
 class Seconds(NamedTuple):
+    """A layer's times on one device."""
+
     forward: float = 0.0
     backward: float = 0.0  # for the layer's inputs
     weights: float = 0.0  # for its weights' gradients
@@ -28,13 +30,15 @@ def update_traffic(trained_bytes: float, optimizer: str) -> float:
     return (3 + 2 * len(OPTIMIZERS[optimizer].moments)) * trained_bytes
 
 
-def halved(forward: float, backward: float, trains: bool) -> Seconds:
+def from_whole_backward(forward: float, backward: float, trains: bool) -> Seconds:
     """Where only the whole backward pass is known, the weights' gradients are taken to be half."""
     return Seconds(forward, backward / 2, backward / 2) if trains else Seconds(forward, backward)
 
 
 @dataclass(frozen=True)
 class Node:
+    """One layer. Its sizes are for one micro-batch."""
+
     name: str
     sources: tuple[str, ...]  # nodes, or the model's inputs
     seconds: Mapping[str, Seconds]  # by the name of the device
@@ -51,6 +55,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Profile:
+    """A model's layers in running order, at one micro-batch size."""
+
     basis: str  # where the times come from, in words
     samples: int
     input_bytes: Mapping[str, float]

@@ -1,5 +1,8 @@
-"""Estimates a layer's time as its launch plus the longer of its arithmetic and its memory traffic,
-each at the device's peak. Real kernels are slower, some much more than others."""
+"""Estimates each layer's time by the roofline model.
+
+A layer takes its launch time plus the longer of its arithmetic and its memory traffic, each at the
+device's peak rate. Real kernels are slower, some much more than others.
+"""
 
 import math
 from collections.abc import Iterable
@@ -17,12 +20,16 @@ _BYTES = 4
 
 
 def defers_weights(layer: Layer) -> bool:
-    """Whether a split backward pass leaves its weights' gradients for later. Torch finds those of
-    other layers, a fused LSTM among them, in the same call as their inputs' gradients."""
+    """Whether a split backward pass leaves this layer's weight gradients for later.
+
+    Torch finds those of other layers, a fused LSTM among them, in the same call as their inputs'
+    gradients.
+    """
     return isinstance(layer.operation, ops.Conv | ops.MatMul)
 
 
 def estimated(graph: Graph, devices: Iterable[Processor], samples: int) -> Profile:
+    """The graph's profile on those devices, for micro-batches of that many samples."""
     sizes = {name: _BYTES * samples * math.prod(port.shape) for name, port in graph.inputs.items()}
     inputs, devices = dict(sizes), list(devices)
     makers: dict[str, Node] = {}

@@ -1,7 +1,7 @@
-"""The cycles of each layer, from the phases that the whole network would have as one stage.
+"""A quick estimate of each layer's cycles on any engine, for `range_costs`.
 
-A phase's time is shared among its layers by their instructions' cycles. A cut through a phase
-costs a little more than this shows.
+It takes the phases that the whole network would have as one stage, and shares each phase's time
+among its layers in proportion to their instructions' cycles.
 """
 
 import math
@@ -19,13 +19,13 @@ from bapipe_hls._fpga.units.movers import Mover, burst_cycles, phase_cycles
 from bapipe_hls._ir.primitive import Access, Op
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Home
-from bapipe_hls._planner.workload import Table
+from bapipe_hls._planner.cost_model import RangeTable
 
 _ON_THE_ARRAY = (Op.PRODUCT, Op.QUANTISE)
 
 
 def _form(task: Task) -> object:
-    """All that lowering looks at, so that tasks of one form are lowered once."""
+    """A key of all that lowering looks at, so that tasks with equal keys are lowered only once."""
 
     def form_of(x: Access | float) -> object:
         if not isinstance(x, Access):
@@ -54,11 +54,12 @@ def _form(task: Task) -> object:
 
 
 def band_floats(bursts: Sequence[Burst], tier: Tier) -> int:
+    """The floats of on-chip memory that the bursts' bands fill."""
     return sum(x.band.size >> (x.band.buffer in tier.bf16) for x in bursts)
 
 
 class PassCosts:
-    """Each task's owner is the number of its layer, or of its run of layers."""
+    """`passes` has each pass's blocks. A task's owner is the number of the cut point before it."""
 
     def __init__(self, passes: Sequence[Sequence[Block]], layers: int, tier: Tier) -> None:
         self._shape = (len(passes), layers)
@@ -78,12 +79,13 @@ class PassCosts:
         self._steps, self._bands, *self._movers = np.array(phases, np.int64).reshape(-1, 6).T
         self._by_form: dict[tuple[int, ...], Counts] = {}
 
-    def _running(self, by_task: Table | Counts) -> Table:
+    def _running(self, by_task: RangeTable | Counts) -> RangeTable:
+        """Adds up a figure for each task, to running totals by pass and cut point."""
         totals = np.bincount(self._owners, by_task, math.prod(self._shape)).reshape(self._shape)
         return np.pad(totals.cumsum(axis=1), ((0, 0), (1, 0))).astype(float)
 
-    def running_cycles(self, shape: EngineShape, extras: Extras, dram_pace: int) -> Table:
-        """For each pass, up to each layer."""
+    def running_cycles(self, shape: EngineShape, extras: Extras, dram_pace: int) -> RangeTable:
+        """For each pass, the cycles up to each cut point."""
         by_task = (self._unit(shape, extras, True) + self._unit(shape, extras, False))[self._forms]
         engine = np.bincount(self._phases, by_task, len(self._steps)).astype(np.int64)
         reader, writer = (
@@ -94,7 +96,10 @@ class PassCosts:
         return self._running(by_task * (whole / np.maximum(engine, 1))[self._phases])
 
     def _unit(self, shape: EngineShape, extras: Extras, array: bool) -> Counts:
-        """The array's cycles or the vector unit's. Neither depends on the other's size."""
+        """For each form of task, its cycles on the array, or else on the vector unit.
+
+        Neither depends on the size of the other unit, so many engines share one result.
+        """
         size = (shape.rows, shape.columns) if array else (shape.vector_lanes, shape.vector_folds)
         key = (array, *size)
         if key not in self._by_form:
@@ -109,8 +114,8 @@ class PassCosts:
             )
         return self._by_form[key]
 
-    def running_rows(self, shape: EngineShape) -> Table:
-        """Up to each layer, the rows of the tables of instructions, phases and bursts."""
+    def running_rows(self, shape: EngineShape) -> RangeTable:
+        """Up to each cut point, the rows in the tables of instructions, phases and bursts."""
         entries = np.array([1 + entry_count(lower(x, shape)) for x in self.examples], np.int64)
         share = 1 / np.bincount(self._phases, minlength=len(self._steps))[self._phases]
         rows = (entries[self._forms], share, share * self._movers[0][self._phases])

@@ -10,7 +10,7 @@ from bapipe_hls._fpga.shape import ADDER_KINDS
 from bapipe_hls._planner.gpu.measured import MOST_RUNS, Run
 
 VERSION = 1
-MOST_SITES = 4096  # this version of the format allows 1,024 boards of four regions
+MOST_WORKERS = 4096  # this version of the format allows 1,024 boards of four regions
 _Width = Annotated[int, Field(gt=0, le=1 << 16)]  # far more than any chip holds
 
 
@@ -47,8 +47,8 @@ class PlanRecord(Table):
     model: ModelRecord
     cluster: str
     # Those that are unlike the built-in ones.
-    devices: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_SITES)
-    links: list[Link | None] = Field(default_factory=list, max_length=MOST_SITES)
+    devices: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_WORKERS)
+    links: list[Link | None] = Field(default_factory=list, max_length=MOST_WORKERS)
     addresses: list[str | None] = Field(default_factory=list)
     commands: list[str | None] = Field(default_factory=list)
     what_if_rate: Rate | None = None
@@ -66,6 +66,6 @@ class PlanRecord(Table):
     band_values: PositiveInt | None = None
     state_in_dram: bool = False
     splits: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
-    stages: Annotated[list[StageRecord], Field(min_length=1, max_length=MOST_SITES)]
-    runners_up: list[RunnerUpRecord] = Field(default_factory=list, max_length=MOST_SITES)
+    stages: Annotated[list[StageRecord], Field(min_length=1, max_length=MOST_WORKERS)]
+    runners_up: list[RunnerUpRecord] = Field(default_factory=list, max_length=MOST_WORKERS)
     profile: list[Run] = Field(default_factory=list, max_length=MOST_RUNS)

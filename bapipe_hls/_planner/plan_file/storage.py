@@ -22,12 +22,12 @@ from bapipe_hls._frontend.saving import write_model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.fpga import FpgaSubject
+from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
 from bapipe_hls._planner.gpu.measured import Run, measured_sizes
-from bapipe_hls._planner.plan_record import MOST_SITES, VERSION, PlanRecord, StageRecord
-from bapipe_hls._planner.profiled import ProfiledDesign, ProfiledSubject
+from bapipe_hls._planner.plan_file.record import MOST_WORKERS, VERSION, PlanRecord, StageRecord
+from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
 from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.subjects import check_schedule, graph_for, subject_for
+from bapipe_hls._planner.subjects import check_schedule, graph_for, search_space
 from bapipe_hls._recipe.recipe import Recipe, check_passes, samples_per_micro_batch
 from bapipe_hls._schedules.registry import SCHEDULES
 
@@ -78,8 +78,8 @@ def write_plan(
 def _stage_record(stage: Stage, layers: list[str]) -> StageRecord:
     engine = stage.engine
     return StageRecord(
-        board=stage.site.position,
-        region=stage.site.region,
+        board=stage.worker.position,
+        region=stage.worker.region,
         array_rows=engine.rows if engine else None,
         array_columns=engine.columns if engine else None,
         vector_lanes=engine.vector_lanes if engine else None,
@@ -105,9 +105,9 @@ def read_plan(path: Path) -> Contents:
         recipe = Recipe(**{name: getattr(record, name) for name in Recipe.__dataclass_fields__})
         graph = graph_for(model, recipe)
         plan = _arrangement(record, model, graph, recipe)
-        sites = [stage.site for stage in plan.stages]
+        workers = [stage.worker for stage in plan.stages]
         check_schedule(
-            record.schedule, model, plan.cluster.has_fpgas and plan.cluster.all_stream(sites)
+            record.schedule, model, plan.cluster.has_fpgas and plan.cluster.all_stream(workers)
         )
         for index in range(len(plan.stages)):
             if excesses := plan.kernel_excesses(index):
@@ -119,7 +119,7 @@ def read_plan(path: Path) -> Contents:
 
 def _cluster(record: PlanRecord) -> Cluster:
     cluster = chain_of(
-        record.cluster, {x.name: x for x in map(device_from, record.devices)}, most=MOST_SITES
+        record.cluster, {x.name: x for x in map(device_from, record.devices)}, most=MOST_WORKERS
     )
     links = tuple(record.links) or cluster.links
     addresses = tuple(record.addresses) or cluster.addresses
@@ -136,39 +136,35 @@ def _arrangement(
 ) -> Arrangement:
     cluster = checked_links(_cluster(record))
     samples = samples_per_micro_batch(recipe.batch, record.micro_batches)
-    if not SCHEDULES[record.schedule].replicates:
+    if record.schedule != "dp":
         check_passes(len(record.stages), record.micro_batches)
     if record.profile and samples not in measured_sizes(
         record.profile, [x.name for x in cluster.devices]
     ):
         raise InputError(f"Its profile was not measured at {samples} samples on every device.")
-    subject = _rewritten(
-        subject_for(model, graph, recipe, cluster, record.profile, samples), record
-    )
+    space = _rewritten(search_space(model, graph, recipe, cluster, record.profile, samples), record)
     stages = _stages(record, cluster, recipe)
-    if isinstance(subject, ProfiledSubject):
-        return ProfiledDesign(
-            cluster, record.schedule, stages, subject.profile_for(samples), recipe
-        )
+    if isinstance(space, GpuSearchSpace):
+        return ProfiledDesign(cluster, record.schedule, stages, space.profile_for(samples), recipe)
     assert record.lanes
     network = compile_network(
-        subject.graph, recipe, samples, record.lanes, record.band_values, record.state_in_dram
+        space.graph, recipe, samples, record.lanes, record.band_values, record.state_in_dram
     )
     return Design(cluster, record.schedule, stages, network)
 
 
 def _rewritten(
-    subject: FpgaSubject | ProfiledSubject, record: PlanRecord
-) -> FpgaSubject | ProfiledSubject:
-    channels = dict(zip(subject.names, subject.channels, strict=True))
+    space: FpgaSearchSpace | GpuSearchSpace, record: PlanRecord
+) -> FpgaSearchSpace | GpuSearchSpace:
+    channels = dict(zip(space.names, space.channels, strict=True))
     for name, starts in record.splits.items():
         if not starts or any(a >= b for a, b in pairwise([*starts, channels.get(name, 0)])):
             raise InputError(f"It cannot split {name!r} at the channels {list(starts)}.")
-    subject = subject.split(record.splits)
+    space = space.split(record.splits)
     lists = [stage.layers for stage in record.stages]
-    replicates = SCHEDULES[record.schedule].replicates
+    replicates = record.schedule == "dp"
     names = lists[0] if replicates else [name for own in lists for name in own]
-    numbers, sources = {name: i for i, name in enumerate(subject.names)}, subject.sources
+    numbers, sources = {name: i for i, name in enumerate(space.names)}, space.sources
     order = [numbers.get(name, -1) for name in names]
     places = {layer: place for place, layer in enumerate(order)}
     if (
@@ -177,28 +173,28 @@ def _rewritten(
         or (replicates and any(own != names for own in lists))
     ):
         raise InputError("Its stages must list each of the model's layers once, in order.")
-    return subject.reordered(order)
+    return space.reordered(order)
 
 
 def _stages(record: PlanRecord, cluster: Cluster, recipe: Recipe) -> tuple[Stage, ...]:
-    free = {(site.position, site.region): site for site in cluster.sites}
+    free = {(worker.position, worker.region): worker for worker in cluster.workers}
     schedule, stages, first = SCHEDULES[record.schedule], [], 0
     shares = [stage.micro_batches or 0 for stage in record.stages]
     are_dealt = all(shares) and sum(shares) == record.micro_batches
     if not are_dealt if schedule.replicates else any(shares):
         raise InputError("Under dp, and only then, its stages must share out all micro-batches.")
     for index, (stage, share) in enumerate(zip(record.stages, shares, strict=True)):
-        site = free.pop((stage.board, stage.region), None)
-        if site is None:
+        worker = free.pop((stage.board, stage.region), None)
+        if worker is None:
             raise InputError(
                 f"Stage {index} is on board {stage.board}, region {stage.region}, which is taken "
                 f"or is not in {cluster}."
             )
         if schedule.recomputes == ("never" if stage.recomputes else "always"):
             raise InputError(f"Under {schedule.name}, a stage {schedule.recomputes} recomputes.")
-        engine = _engine(record, index, site.board, recipe) if cluster.has_fpgas else None
+        engine = _engine(record, index, worker.board, recipe) if cluster.has_fpgas else None
         layers = range(first, first + len(stage.layers))
-        stages.append(Stage(site, layers, engine, stage.recomputes, share, stage.paged))
+        stages.append(Stage(worker, layers, engine, stage.recomputes, share, stage.paged))
         first += 0 if share else len(layers)
     return tuple(stages)
 

@@ -1,4 +1,8 @@
-"""A Zynq's contiguous pool is a boot setting: a plan may outgrow it, but one that does not wins."""
+"""The pool of contiguous memory (CMA) from which a Zynq's buffers come.
+
+Its size is a boot setting. So a plan may outgrow the pool, with a warning, but the search prefers a
+plan that does not.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,22 +11,22 @@ from dataclasses import replace
 from bapipe_hls._cluster.board import Board, Device
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._planner.allocation import allocated_bytes
 from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.ports import allocated_bytes
 
 
 def pools_needed(plan: Arrangement) -> dict[int, int]:
-    """In bytes, for each stage that outgrows its board's pool, but not the board's memory."""
+    """The bytes needed by each stage that outgrows its board's pool, but not its board's memory."""
     if not isinstance(plan, Design):
         return {}
     sizes = zip(
-        (stage.site for stage in plan.stages), map(allocated_bytes, plan.programs), strict=True
+        (stage.worker for stage in plan.stages), map(allocated_bytes, plan.programs), strict=True
     )
     return {
         index: size
-        for index, (site, size) in enumerate(sizes)
-        if site.board.allocatable_bytes(site.region) < size <= site.bank_bytes
+        for index, (worker, size) in enumerate(sizes)
+        if worker.board.allocatable_bytes(worker.region) < size <= worker.bank_bytes
     }
 
 
@@ -32,17 +36,17 @@ def boot_setting(size: int) -> str:
 
 def pool_warnings(plan: Arrangement) -> Iterator[str]:
     for index, needed in pools_needed(plan).items():
-        site = plan.stages[index].site
+        worker = plan.stages[index].worker
         yield (
             f"On a real board, {plan.describe_stage(index)} needs {format_size(needed)} of "
-            f"buffers, where {format_size(site.board.allocatable_bytes(site.region))} can be "
+            f"buffers, where {format_size(worker.board.allocatable_bytes(worker.region))} can be "
             f"allocated. Boot it with at least {boot_setting(needed)}, and give that size as "
             "`region_bytes` under [memory] in a board file."
         )
 
 
 def confined_to_pools(cluster: Cluster) -> Cluster:
-    """As if each Zynq had no memory beyond its pool."""
+    """The cluster as if each Zynq had no memory beyond its pool."""
 
     def confined(device: Device) -> Device:
         if not (isinstance(device, Board) and device.has_pool):
@@ -54,7 +58,7 @@ def confined_to_pools(cluster: Cluster) -> Cluster:
 
 
 def moved_to(cluster: Cluster, plan: Arrangement) -> Arrangement:
-    """The same stages in the same places of `cluster`."""
-    sites = {(site.position, site.region): site for site in cluster.sites}
-    stages = (replace(x, site=sites[x.site.position, x.site.region]) for x in plan.stages)
+    """The same stages on the corresponding workers of `cluster`."""
+    workers = {(worker.position, worker.region): worker for worker in cluster.workers}
+    stages = (replace(x, worker=workers[x.worker.position, x.worker.region]) for x in plan.stages)
     return replace(plan, cluster=cluster, stages=tuple(stages))

@@ -1,11 +1,14 @@
-"""What every range of layers would cost as a stage, added up from the layers' own programs.
+"""Quick estimates, for the search, of what every range of layers would cost as a stage.
 
-Tables are indexed [first place, end place], where a place is a cut that the search may make. Cycles
-come from the code that lowers the layers. Memory is a lower bound, which a layout makes exact.
+The network is compiled once, as if it were a single stage, and each figure is added up over the
+layers of a range. Cycles come from the same formulas as a kernel's own, but a cut through a fused
+phase costs a little more than they show. Memory is a lower bound, which `tighten` raises when a
+compiled stage turns out to need more.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, pairwise
 
@@ -14,6 +17,7 @@ import numpy as np
 from bapipe_hls._fpga.compile import compile_layers
 from bapipe_hls._fpga.network import Network, buffers_of
 from bapipe_hls._fpga.passes.chunks import band_room
+from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.routines import Passes
 from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program, lower
@@ -25,87 +29,108 @@ from bapipe_hls._fpga.units.memories import Counts, Tables, table_blocks
 from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
 from bapipe_hls._ir.primitive import Primitive, copy
 from bapipe_hls._ir.views import Buffer, Home
-from bapipe_hls._planner.dram_costs import DramCosts
-from bapipe_hls._planner.pass_costs import PassCosts, band_floats
-from bapipe_hls._planner.workload import Table, over_ranges, places_for
+from bapipe_hls._planner.cost_model import (
+    RangeTable,
+    choose_cut_points,
+    copies_per_weight,
+    over_ranges,
+)
+from bapipe_hls._planner.fpga_model.pass_costs import PassCosts, band_floats
 from bapipe_hls._recipe.registry import OPTIMIZERS
+from bapipe_host.board import SLOTS
 
-MOST_STAGES = 256  # also bounds the places: tables grow with the square of their number
+MOST_CUT_POINTS = 256  # the tables grow with the square of their number
 _SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it
 _ByLayer = Sequence[Sequence[Buffer]]
 
 
 class RangeCosts:
-    def __init__(self, network: Network, pages: bool = False) -> None:
-        """If it `pages`, no weights in DRAM have a copy that stays on chip."""
+    """Cycles and on-chip memory. Sizes count floats, unless a name says otherwise.
+
+    If it `pages`, every weight in DRAM is fetched when it is needed, and has no copy that stays on
+    chip. Without `cut_points` it chooses its own.
+    """
+
+    def __init__(
+        self, network: Network, pages: bool = False, cut_points: Sequence[int] = ()
+    ) -> None:
         widths = [sum(map(network.tier.floats, cut)) for cut in network.training.cuts]
-        self.network, self.places = network, places_for(widths, MOST_STAGES)
-        self.count = len(self.places) - 1
+        self.network = network
+        self.cut_points = cut_points or choose_cut_points(widths, MOST_CUT_POINTS)
+        self.count = len(self.cut_points) - 1
+        # The primitives between each two cut points, in the order in which each pass runs them.
+        directions = {"forward": 1, "backward": -1, "weights": -1}
         parts = [
-            [list(chain(*layers[first:end][::way])) for first, end in pairwise(self.places)]
+            [list(chain(*layers[first:end][::way])) for first, end in pairwise(self.cut_points)]
             for layers, way in zip(
-                (network.training.layers, *network.split_backward), (1, -1, -1), strict=True
+                (network.training.layers, *network.split_backward), directions.values(), strict=True
             )
         ]
-        used = [list(map(buffers_of, part)) for part in parts]
         sections = {
-            name: [(str(number), layer) for number, layer in enumerate(part)][::way]
-            for name, part, way in zip(
-                ("forward", "backward", "weights"), parts, (1, -1, -1), strict=True
-            )
+            name: [(str(number), primitives) for number, primitives in enumerate(part)][::way]
+            for (name, way), part in zip(directions.items(), parts, strict=True)
         }
         compiled = compile_layers(network, sections, pages)
         blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.pager
+
         self._passes = PassCosts(blocks, self.count, network.tier)
         self.tasks = sum(len(x.tasks) for block in chain(*blocks) for x in block.phases)
         primitives = [*(task.primitive for task in self._passes.examples), *self._update]
         self.extras = extras_for(primitives, network.tier.band_values is not None)
-        sooner = chain(*(layer for part in parts for layer in part[:-1]), self._update)
-        self.extras_before_loss = extras_for(sooner, self.extras.uses_dram)
-        self._running: dict[tuple[EngineShape, int], Table] = {}
+        before_loss = chain(*(layer for part in parts for layer in part[:-1]), self._update)
+        self.extras_before_loss = extras_for(before_loss, self.extras.uses_dram)
+        self._running: dict[tuple[EngineShape, int], RangeTable] = {}
         self._update_cycles: dict[tuple[int, int], float] = {}
 
+        # The stash is what a forward pass leaves for the backward pass to read. If that pass is
+        # split, the inputs of its second half must wait too.
+        used = [list(map(buffers_of, part)) for part in parts]
         made_forward = set(chain(*used[0]))
         read_back = [
             [b for b in chain(*both) if b in made_forward] for both in zip(*used[1:], strict=True)
         ]
-        self._stash = self._union(read_back, self._on_chip)
         waiting = [x + _inputs_of(late) for x, late in zip(read_back, parts[2], strict=True)]
+        self._stash = self._union(read_back, self._on_chip)
         self._split_stash = self._union(waiting, self._on_chip)
-        cuts = [(network.training.cuts[i], network.gradient_cuts[i]) for i in self.places]
-        self._inputs = np.array([sum(b.size for b in cut if self._on_chip(b)) for cut, _ in cuts])
-        floats, both = network.tier.floats, [x + y for x, y in cuts]
+        self._peaks = self._largest(chain(*blocks), set(chain(*read_back)))
+        self._count_messages()
+        self._count_parameters(used[0], state)
+        self.dram = self._dram_costs(used[0], state, read_back, waiting)
+
+    def _count_messages(self) -> None:
+        """What crosses each cut point, both ways: tensors, floats, and floats that lie in DRAM."""
+        network, floats = self.network, self.network.tier.floats
+        inputs = [network.training.cuts[i] for i in self.cut_points]
+        both = [[*network.training.cuts[i], *network.gradient_cuts[i]] for i in self.cut_points]
+        self._inputs = np.array([sum(b.size for b in cut if self._on_chip(b)) for cut in inputs])
         self._crossing = np.array(
             [
                 (len(x), sum(map(floats, x)), sum(map(floats, filter(network.tier.holds, x))))
                 for x in both
             ]
         ).T
-        self._peaks = self._largest(chain(*blocks), set(chain(*read_back)))
-        self._count_parameters(used[0], state)
-        self.dram = self._dram_costs(used[0], state, read_back, waiting)
 
     def _count_parameters(self, used: _ByLayer, state: State) -> None:
-        pager, moments = self._pager, len(OPTIMIZERS[self.network.recipe.optimizer].moments)
+        pager, copies = self._pager, copies_per_weight(self.network.recipe)
         self.trained = self._union(used, lambda b: b.home is Home.TRAINED)
-        self._far_trained = self._union(
+        self._trained_in_dram = self._union(
             used, lambda b: b.home is Home.TRAINED and b in state.in_dram
         )
         held = self._union(
             used, lambda b: b in state.on_chip or (b in pager.resident and not pager.is_packed(b))
         )
-        self._state = held + (self.trained - self._far_trained) * (1 + moments)
+        self._state = held + (self.trained - self._trained_in_dram) * (copies - 1)
         self._weights = self._union(
             used, lambda b: pager.is_packed(b) and (b in state.on_chip or b in pager.resident)
         )
 
     def _dram_costs(
         self, used: _ByLayer, state: State, read_back: _ByLayer, waiting: _ByLayer
-    ) -> DramCosts:
+    ) -> "DramCosts":
         network, tier = self.network, self.network.tier
-        copies = 2 + len(OPTIMIZERS[network.recipe.optimizer].moments)
+        copies = copies_per_weight(network.recipe)
         fixed = self._union(used, lambda b: b.home in (Home.FIXED, Home.STATISTIC))
-        far_fixed = self._union(used, lambda b: b.home is Home.FIXED and b in state.in_dram)
+        fixed_in_dram = self._union(used, lambda b: b.home is Home.FIXED and b in state.in_dram)
 
         def stash(buffers: _ByLayer) -> Counts:
             uses_dram = self.extras.uses_dram
@@ -114,12 +139,12 @@ class RangeCosts:
             )
 
         def crossing(cuts: _ByLayer) -> Counts:
-            return np.array([sum(map(tier.floats, cuts[i])) for i in self.places], np.int64)
+            return np.array([sum(map(tier.floats, cuts[i])) for i in self.cut_points], np.int64)
 
         return DramCosts(
             network.micro_batches,
             copies * self.trained + fixed,
-            copies * self._far_trained + far_fixed,
+            copies * self._trained_in_dram + fixed_in_dram,
             stash(read_back),
             stash(waiting),
             crossing(network.training.cuts),
@@ -132,6 +157,7 @@ class RangeCosts:
 
     @property
     def _update(self) -> list[Primitive]:
+        """The primitives that clear and update a pool of `_SAMPLE_POOL` weights."""
         optimizer = self.network.recipe.optimizer
         pool = Buffer(_SAMPLE_POOL)
         moments = [pool] * len(OPTIMIZERS[optimizer].moments)
@@ -144,7 +170,7 @@ class RangeCosts:
         counts: Callable[[Buffer], bool],
         size_of: Callable[[Buffer], int] = lambda buffer: buffer.size,
     ) -> Counts:
-        """The size of the buffers that some layer of the range uses, each counted once."""
+        """The total size of the distinct buffers that the range uses and `counts` accepts."""
         corners = np.zeros((self.count + 1, self.count + 1), np.int64)
         last_use: dict[Buffer, int] = {}
         for layer, buffers in enumerate(by_layer):
@@ -156,7 +182,7 @@ class RangeCosts:
         return corners.cumsum(axis=0).cumsum(axis=1)
 
     def _largest(self, blocks: Iterable[Block], stashed: set[Buffer]) -> dict[str, Counts]:
-        """For each memory, the most that any one step of the range needs for a while."""
+        """For each memory, the most scratch space that any one step of the range needs."""
         names = ("tensors", "state", "weights", "fetched", "spilled")
         peaks = {name: np.zeros((self.count + 1,) * 2, np.int64) for name in names}
         for tasks, needs in (x for block in blocks for x in self._needs(block, stashed)):
@@ -172,6 +198,7 @@ class RangeCosts:
     def _needs(
         self, block: Block, stashed: set[Buffer]
     ) -> Iterator[tuple[Sequence[Task], Counter[str]]]:
+        """For each group of tasks that run together, the scratch space that they need."""
         tier, pager = self.network.tier, self._pager
         for phase in block.phases:
             yield (
@@ -191,42 +218,44 @@ class RangeCosts:
                         needs["tensors"] += b.size
                 yield tasks, needs
 
-    def layers(self, places: range) -> range:
-        return range(self.places[places.start], self.places[places.stop])
+    def layers(self, cut_points: range) -> range:
+        return range(self.cut_points[cut_points.start], self.cut_points[cut_points.stop])
 
     def where(self, layers: range) -> tuple[int, int]:
-        return self.places.index(layers.start), self.places.index(layers.stop)
+        """The index into the tables of a range of layers."""
+        return self.cut_points.index(layers.start), self.cut_points.index(layers.stop)
 
-    def learn(self, program: Program) -> None:
-        """A range that holds a stage's layers needs about as much as that stage was found to."""
+    def tighten(self, program: Program) -> None:
+        """A range that contains a compiled stage's layers needs about as much as that stage did."""
         layout = program.layout
         where = first, end = self.where(layout.layers)
         found = {name: program.sizes[name] for name in ("fetched", "spilled")}
         found["state"] = program.sizes["state"] - self._state[where]
         tables = [(self._peaks[name], size) for name, size in found.items()]
         if not layout.passes.recomputes:
-            scratch = layout.chip.scratch_size - self._parked[where]
+            scratch = layout.chip.scratch_size - self._stash_in_transit[where]
             tables += [
                 (self._peaks["tensors"], scratch),
                 (self.roms, int(table_blocks(program.tables))),
             ]
         for table, size in tables:
-            holders = table[: first + 1, end:]
-            np.maximum(holders, size, out=holders)
+            supersets = table[: first + 1, end:]
+            np.maximum(supersets, size, out=supersets)
 
     @property
-    def lasting_bytes(self) -> Counts:
+    def persistent_bytes(self) -> Counts:
+        """What stays on chip from step to step: weights, gradients and optimizer state."""
         return np.asarray(4 * self._state + 2 * self._weights)
 
     @property
-    def _parked(self) -> Counts:
-        """Small activations, which wait in DRAM but are on chip during a pass."""
+    def _stash_in_transit(self) -> Counts:
+        """Small activations, which wait in DRAM but lie on chip during a pass."""
         return self._stash * self.extras.uses_dram
 
     def _tensors(self, passes: Passes) -> Counts:
         scratch = self._peaks["tensors"]
         if self.extras.uses_dram:
-            return scratch + self._parked
+            return scratch + self._stash_in_transit
         if passes.recomputes:
             return np.asarray(
                 scratch + self._stash + (passes.in_flight - 1) * self._inputs[:, None]
@@ -235,14 +264,15 @@ class RangeCosts:
             self._split_stash if passes.splits_backward else self._stash
         )
 
-    def demand(self, passes: Passes) -> object:
-        """Passes with the same demand take the same memory on chip."""
+    def memory_class(self, passes: Passes) -> object:
+        """A key that is equal for passes that take the same memory on chip."""
         return None if self.extras.uses_dram else passes
 
     def bytes_on_chip(self, passes: Passes) -> Counts:
-        return np.asarray(4 * self._tensors(passes) + self.lasting_bytes)
+        return np.asarray(4 * self._tensors(passes) + self.persistent_bytes)
 
     def sizes(self, shape: EngineShape, passes: Passes) -> dict[str, Counts]:
+        """How many values each of the engine's memories must hold."""
         room = band_room(self.network) // (1 if self.network.tier.holds_state else 2)
         return {
             "tensors": self._tensors(passes),
@@ -254,7 +284,7 @@ class RangeCosts:
 
     @cached_property
     def roms(self) -> Counts:
-        """The tables' blocks. They hardly depend on the engine's shape, so any one will do."""
+        """The BRAMs of the instruction tables. They hardly depend on the engine, so any will do."""
         lanes = self.network.lanes
         shape = EngineShape(self.network.recipe.number_format, lanes, lanes, lanes, lanes, 1)
         entries, phases, bursts = (
@@ -262,14 +292,19 @@ class RangeCosts:
         )
         return table_blocks(Tables(entries, phases, bursts, 3 * self.network.micro_batches))
 
-    def running_cycles(self, shape: EngineShape, pace: int) -> Table:
-        """Up to each place: of the forward pass, of the backward pass, and of the weights'
-        gradients. `pace` is the DRAM bank's."""
+    def running_cycles(self, shape: EngineShape, pace: int) -> RangeTable:
+        """The cycles up to each cut point, in three rows: forward, backward and weight gradients.
+
+        `pace` is the DRAM bank's.
+        """
         if (shape, pace) not in self._running:
             self._running[shape, pace] = self._passes.running_cycles(shape, self.extras, pace)
         return self._running[shape, pace]
 
-    def update_cycles(self, shape: EngineShape, pace: int, where: tuple[int, ...] = ()) -> Table:
+    def update_cycles(
+        self, shape: EngineShape, pace: int, where: tuple[int, ...] = ()
+    ) -> RangeTable:
+        """The cycles to clear and update the weights of every range, or of the one at `where`."""
         if (unit := (shape.vector_lanes, shape.vector_folds)) not in self._update_cycles:
             steps = (lower(Task("", p), shape) for p in self._update)
             cycles = sum(instruction_cycles(x, shape, self.extras) for x in steps)
@@ -277,32 +312,80 @@ class RangeCosts:
         packing = 2 * (1 + 1 / shape.lanes) / shape.columns * shape.number_format.shares_exponents
         each = self._update_cycles[unit] + packing
         # From DRAM, each pool is read and written; gradients are cleared, and weights read again.
-        floats = 2 * (3 + len(OPTIMIZERS[self.network.recipe.optimizer].moments))
-        far = max(floats * pace / FULL_PACE / shape.beat_lanes - each, 0)
-        return np.asarray(self.trained[where] * each + self._far_trained[where] * far)
+        floats = 2 * (1 + copies_per_weight(self.network.recipe))
+        in_dram = max(floats * pace / FULL_PACE / shape.beat_lanes - each, 0)
+        return np.asarray(self.trained[where] * each + self._trained_in_dram[where] * in_dram)
 
-    def cycles(self, shape: EngineShape, pace: int, streams: bool, recomputes: bool) -> Table:
-        """For one micro-batch, with its share of the update."""
+    def cycles(self, shape: EngineShape, pace: int, streams: bool, recomputes: bool) -> RangeTable:
+        """The cycles of one micro-batch, with its messages and its share of the update."""
         running, ends = self.running_cycles(shape, pace), self.transfers(shape, pace, streams)
         passes = over_ranges(running.sum(axis=0) + recomputes * running[0])
         update = self.update_cycles(shape, pace) / self.network.micro_batches
         return np.asarray(passes + update + ends[:, None] + ends[None, :])
 
-    def transfers(self, shape: EngineShape, pace: int, streams: bool) -> Table:
-        """For each cut, about what a stage on either side spends on the messages that cross it.
+    def transfers(self, shape: EngineShape, pace: int, streams: bool) -> RangeTable:
+        """For each cut point, about the cycles that a stage on either side spends on its messages.
 
-        A large tensor from a stream is read where it lands, so only sending takes time. One from
+        A large tensor from a stream is read where it lands, so only sending it takes time. One from
         the host is first copied within DRAM.
         """
-        tensors, floats, far = self._crossing
-        trips = np.full(len(far), -0.5 if streams else 0.5)
+        tensors, floats, in_dram = self._crossing
+        trips = np.full(len(in_dram), -0.5 if streams else 0.5)
         trips[0] = 1
-        moving = (floats + far * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
+        moving = (floats + in_dram * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
         # The engine's copy of the first chunk has nothing to hide behind.
-        moving += np.minimum(floats - far, tensors * band_room(self.network)) / shape.lanes
+        moving += np.minimum(floats - in_dram, tensors * band_room(self.network)) / shape.lanes
         return np.asarray(moving + tensors * (burst_cycles(0) + self.extras.vector_depth))
 
 
 def _inputs_of(layer: Sequence[Primitive]) -> list[Buffer]:
     made = {p.out.buffer for p in layer}
     return [x.buffer for p in layer for x in p.inputs if x.buffer not in made]
+
+
+@dataclass(frozen=True, eq=False)
+class DramCosts:
+    """A lower bound on the DRAM that the host would allocate for every range as a stage.
+
+    It leaves out scratch space until a compiled stage has shown its size. The fields count floats,
+    by range or by cut point.
+    """
+
+    micro_batches: int
+    state: Counts  # parameters, gradients and optimizer state, as the host loads and stores them
+    state_in_dram: Counts  # the part of that which stays in DRAM
+    stash: Counts  # for one micro-batch
+    split_stash: Counts  # the same, if the weights' gradients have a pass of their own
+    activations: Counts  # across each cut
+    activations_in_dram: Counts  # those of them that are too large for the chip
+    gradients: Counts
+    _missed: dict[tuple[Passes, Streams], Counts] = field(default_factory=dict)
+
+    def sizes(self, passes: Passes, streams: Streams) -> Counts:
+        """Two tables, in bytes: the largest buffer, and all buffers together."""
+        is_first = np.arange(len(self.activations))[:, None] == 0
+        arriving, leaving = self.activations[:, None], self.activations[None, :]
+        returning, going_back = self.gradients[None, :], self.gradients[:, None]
+        inbox = arriving * ~is_first * streams.before + returning * streams.after
+        # What a receiver has brought is read where it lies.
+        stash = (
+            self.split_stash - returning * streams.after if passes.splits_backward else self.stash
+        )
+        stash = np.maximum(stash - self.activations_in_dram[:, None] * streams.before, 0)
+        stashes = stash * (1 if passes.recomputes else passes.in_flight)
+        tier = self.state_in_dram + stashes + self.micro_batches * inbox
+        incoming = np.maximum(arriving * (not streams.before), returning * (not streams.after))
+        outgoing = np.maximum(going_back * (not streams.before), leaving * (not streams.after))
+        whole = tier + 2 * self.state + SLOTS * (incoming + outgoing)
+        bound = 4 * np.array([np.maximum(tier, self.state), whole])
+        return np.asarray(bound + self._missed.get((passes, streams), 0))
+
+    def tighten(
+        self, passes: Passes, streams: Streams, where: tuple[int, int], buffers: Sequence[int]
+    ) -> None:
+        """Any range that contains a compiled stage is underrated as much as that stage was."""
+        sizes, (first, end) = self.sizes(passes, streams), where
+        missed = self._missed.setdefault((passes, streams), np.zeros_like(sizes))
+        more = missed[:, first, end] + [max(buffers), sum(buffers)] - sizes[:, first, end]
+        supersets = missed[:, : first + 1, end:]
+        np.maximum(supersets, more[:, None, None], out=supersets)

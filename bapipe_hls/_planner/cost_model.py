@@ -1,0 +1,156 @@
+"""What the search asks about a model, whatever the devices are.
+
+There is one interface, `CostModel`, with an implementation for FPGAs and one for GPUs and CPUs.
+It answers at two levels, and both draw on the same formulas:
+
+- `build` gives an execution plan, whose times and resources are exact. Every figure that a user
+  sees comes from there.
+- All other methods are quick estimates that only the search uses, since it compares thousands of
+  cuts and cannot compile each. `tests/planner/test_cost_models.py` holds them to the exact figures.
+
+A cut point is a position between two layers at which the search may start a stage. The model's two
+ends count as cut points too. A range of layers is given by its first and its end cut point.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bapipe_hls._cluster.cluster import Cluster, Worker
+from bapipe_hls._fpga.passes.messages import Streams
+from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, StageCost
+from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._recipe.registry import OPTIMIZERS
+from bapipe_hls._schedules.schedule import Recomputes
+
+RangeTable = NDArray[np.float64]  # a figure for every range, by [first cut point, end cut point]
+Vector = NDArray[np.float64]
+
+
+class MemoryDemand(NamedTuple):
+    """What the schedule and the placement ask of a stage's memory, whichever layers it gets."""
+
+    in_flight: int  # the most micro-batches whose activations it holds at once
+    recomputes: Recomputes = "never"
+    splits_backward: bool = False
+    streams: Streams = Streams()  # a stream link's messages wait in the stage's DRAM
+    bank_sharers: int = 1  # how many stages draw on its DRAM bank, itself included
+
+    @property
+    def recompute_options(self) -> tuple[bool, ...]:
+        """The faster comes first. With one micro-batch in flight, recomputing saves nothing."""
+        if self.recomputes == "if needed" and self.in_flight > 1:
+            return (False, True)
+        return (self.recomputes == "always",)
+
+
+class CostModel(Protocol):
+    """The costs of one model at one micro-batch size. Times are for one micro-batch."""
+
+    micro_batches: int
+    cut_points: Sequence[int]  # for each, the number of layers before it
+    activation_bytes: Vector  # that cross each cut point
+    gradient_bytes: Vector
+    is_slow_to_build: bool  # if so, the search builds as few plans as it can
+
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
+        """The plan with these stages, and so their exact costs."""
+
+    def tighten(self, failed: Arrangement) -> None:
+        """Raises the memory estimates that let through a plan which turned out not to fit."""
+
+    def layer_seconds(self, worker: Worker) -> Vector:
+        """The time of the layers between each cut point and the next."""
+
+    def weight_shares(self, worker: Worker) -> Vector:
+        """The share of the worker's memory that those layers' weights and their state take."""
+
+    def seconds(self, worker: Worker, demand: MemoryDemand | None) -> RangeTable:
+        """The time of every range, or infinity if it does not fit. With None, memory is endless."""
+
+    def may_hold(self, workers: Sequence[Worker], demands: Sequence[MemoryDemand]) -> bool:
+        """False if no cut at all can fit these workers. It is much quicker than a search."""
+
+    def stage(
+        self, worker: Worker, demand: MemoryDemand, first: int, end: int
+    ) -> tuple[Stage, StageCost] | None:
+        """The fastest stage for a range, with its times; or None if the range does not fit."""
+
+    def with_all_reduce(
+        self, cluster: Cluster, replicas: Sequence[Stage], worker: Worker, cost: StageCost
+    ) -> StageCost:
+        """Adds the exchange of gradients to the cost of the replica on `worker`."""
+
+    def memory_share(self, worker: Worker, demand: MemoryDemand) -> RangeTable:
+        """The share of the worker's scarcest memory that every range's leanest stage takes."""
+
+    def leanest_stage(self, worker: Worker, demand: MemoryDemand, first: int, end: int) -> Stage:
+        """The stage for a range that needs the least memory, whether or not it fits."""
+
+
+class SearchSpace(Protocol):
+    """The forms in which a model can be planned, and a cost model for each.
+
+    The search may change the layers' running order, split layers, choose the micro-batch size, and
+    on FPGAs choose the word width and what lies in DRAM.
+    """
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The layers' names, in running order."""
+
+    @property
+    def sources(self) -> Sequence[Sequence[int]]:
+        """For each layer, the layers that it reads."""
+
+    @property
+    def channels(self) -> Sequence[int]:
+        """For each layer, the number of output channels among which it can be split."""
+
+    def reordered(self, order: Sequence[int]) -> Self: ...
+
+    def split(self, splits: Splits) -> Self: ...
+
+    def memory_tiers(self, spill_weights: bool) -> Iterable[Self]:
+        """This space, and then forms of it that keep more of the parameters in slower memory."""
+
+    def needed_splits(self) -> Splits:
+        """The splits without which some layer is too large for this memory tier."""
+
+    def cost_models(self, sizes: Sequence[int]) -> Sequence[CostModel]:
+        """For micro-batches of those sizes. The last is the one that needs the least memory."""
+
+    def fallbacks(self, sizes: Sequence[int]) -> Iterable[Sequence[CostModel]]:
+        """Further rounds of cost models, which are slower but need less memory."""
+
+    def cost_model_of(self, execution: Arrangement) -> CostModel:
+        """With the micro-batch size and the memory tier of that plan."""
+
+
+def copies_per_weight(recipe: Recipe) -> int:
+    """How many floats a trained weight needs: itself, its gradient and the optimizer's moments."""
+    return 2 + len(OPTIMIZERS[recipe.optimizer].moments)
+
+
+def choose_cut_points(widths: Sequence[float], most: int) -> list[int]:
+    """Every position between layers; or in a deep model, the narrowest of each few neighbours.
+
+    `widths` has the size of what crosses each position.
+    """
+    count = len(widths) - 1
+    groups = np.array_split(np.arange(1, count), most - 1)
+    return [0, *(int(min(group, key=widths.__getitem__)) for group in groups if group.size), count]
+
+
+def running_totals(values: Iterable[object]) -> NDArray[np.float64]:
+    """The sums of the first 0, 1, 2, ... values."""
+    array = np.array(list(values), float)
+    return np.concatenate([np.zeros((1, *array.shape[1:])), array.cumsum(axis=0)])
+
+
+def over_ranges(totals: NDArray[np.generic]) -> RangeTable:
+    """The sum over every range, from the running totals at the cut points."""
+    floats = np.asarray(totals, float)
+    return np.asarray(floats[None, :] - floats[:, None])

@@ -1,0 +1,290 @@
+"""The cost model and the search space for FPGAs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from itertools import islice, product
+
+import numpy as np
+
+from bapipe_hls._cluster.cluster import Cluster, Worker
+from bapipe_hls._fpga.compile import compile_network
+from bapipe_hls._fpga.kernel import Kernel
+from bapipe_hls._fpga.network import Network
+from bapipe_hls._fpga.passes.bands import BandError
+from bapipe_hls._fpga.shape import Extras
+from bapipe_hls._fpga.units.memories import capacity_bytes
+from bapipe_hls._graph import rewrites
+from bapipe_hls._graph.graph import Graph
+from bapipe_hls._graph.weights import Role
+from bapipe_hls._ir.views import ceil_div, round_up
+from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, StageCost
+from bapipe_hls._planner.cost_model import (
+    CostModel,
+    MemoryDemand,
+    RangeTable,
+    Vector,
+    copies_per_weight,
+)
+from bapipe_hls._planner.design import Design, message_bytes
+from bapipe_hls._planner.fpga_model.engines import LANES, EngineChoices, passes_for, shapes_for
+from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
+from bapipe_hls._planner.partition import partition
+from bapipe_hls._planner.ports import buffer_bytes
+from bapipe_hls._planner.routes import host_all_reduce
+from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._schedules.simulator import StageTimes
+
+_BYTES_FOR_A_BAND_VALUE = 64  # of a region's memory; the rest is for weights
+_BAND_FACTORS = (1, 1 / 4, 1 / 16, 4)  # multiples of the usual band size, in the order of trying
+_MANY_TASKS = 1400  # compiling a design then takes a second or more
+_WIDEST_TRIED = 2  # word widths, for a model that is large enough to need DRAM
+
+
+class Spill(IntEnum):
+    """How much of the large parameters lies in DRAM."""
+
+    NOTHING = 0
+    STATE = 1  # masters, gradients and optimizer state
+    WEIGHTS = 2  # even the copies that the layers read
+
+
+# No layer's weights should take more than one of this many parts of a region.
+_PARTS_OF_A_REGION = {Spill.NOTHING: 1, Spill.STATE: 8, Spill.WEIGHTS: 4}
+
+
+class FpgaCostModel:
+    """The `CostModel` of one compiled network. Its estimates come from `RangeCosts`."""
+
+    def __init__(
+        self, network: Network, pages: bool = False, cut_points: Sequence[int] = ()
+    ) -> None:
+        self._network, self._pages = network, pages
+        self._costs = RangeCosts(network, pages, cut_points)
+        self.micro_batches = network.micro_batches
+        self.cut_points: Sequence[int] = self._costs.cut_points
+        self.activation_bytes, self.gradient_bytes = (
+            np.array([message_bytes(network, cuts[i]) for i in self.cut_points], float)
+            for cuts in (network.training.cuts, network.gradient_cuts)
+        )
+        self.is_slow_to_build = self._costs.tasks > _MANY_TASKS
+        self._known: dict[object, Kernel] = {}
+        self._by_kind: dict[object, EngineChoices] = {}
+
+    def _options(self, worker: Worker) -> EngineChoices:
+        if worker.kind not in self._by_kind:
+            self._by_kind[worker.kind] = EngineChoices(self._costs, worker)
+        return self._by_kind[worker.kind]
+
+    def layer_seconds(self, worker: Worker) -> Vector:
+        return self._options(worker).layer_seconds
+
+    def weight_shares(self, worker: Worker) -> Vector:
+        return np.diagonal(self._costs.persistent_bytes, 1) / capacity_bytes(worker.budget)
+
+    def seconds(self, worker: Worker, demand: MemoryDemand | None) -> RangeTable:
+        return self._options(worker).best(demand).seconds
+
+    def may_hold(self, workers: Sequence[Worker], demands: Sequence[MemoryDemand]) -> bool:
+        if not all(self._options(worker).shapes for worker in workers):
+            return False
+        found = partition(list(map(self._least_share, workers, demands)))
+        return found is not None and found.largest <= 1
+
+    def _least_share(self, worker: Worker, demand: MemoryDemand) -> RangeTable:
+        """Each range's least share of on-chip memory; infinite if it overfills its DRAM bank."""
+        overfills = self._options(worker).overfills_dram
+        sizes = [
+            np.where(overfills(demand, x), np.inf, self._costs.bytes_on_chip(x))
+            for x in passes_for(demand)
+        ]
+        return np.asarray(np.minimum.reduce(sizes) / capacity_bytes(worker.budget))
+
+    def stage(
+        self, worker: Worker, demand: MemoryDemand, first: int, end: int
+    ) -> tuple[Stage, StageCost] | None:
+        options, costs = self._options(worker), self._costs
+        best = options.best(demand)
+        if np.isinf(best.seconds[first, end]):
+            return None
+        shape, again = options.shapes[best.shape[first, end]], bool(best.recomputes[first, end])
+        running = costs.running_cycles(shape, options.pace)
+        ends = costs.transfers(shape, options.pace, worker.may_stream)
+        forward, backward, weights = ((running[:, end] - running[:, first]) / worker.hertz).tolist()
+        messages = float(ends[first] + ends[end]) / 2 / worker.hertz
+        times = StageTimes(
+            forward + messages,
+            backward + messages + weights * (not demand.splits_backward),
+            weights * demand.splits_backward,
+            forward * again,
+            update=float(costs.update_cycles(shape, options.pace, (first, end))) / worker.hertz,
+        )
+        network = self._network
+        labels = message_bytes(network, [network.targets.buffer, network.target_weights.buffer])
+        fed = self.activation_bytes[0] * (first == 0) + labels * (end == len(self.cut_points) - 1)
+        cost = StageCost(times, self.activation_bytes[first], self.gradient_bytes[end], fed)
+        return Stage(worker, costs.layers(range(first, end)), shape, again), cost
+
+    def with_all_reduce(
+        self, cluster: Cluster, replicas: Sequence[Stage], worker: Worker, cost: StageCost
+    ) -> StageCost:
+        """Besides the links' time, the slowest kernel must store its gradients and load the sum."""
+        size = 4.0 * self._costs.trained[0, -1]
+        slowest = min(x.worker.hertz * x.shape.beat_lanes for x in replicas)
+        seconds = host_all_reduce(cluster, [x.worker for x in replicas], size)
+        return cost._replace(times=cost.times._replace(all_reduce=seconds + size / 2 / slowest))
+
+    def memory_share(self, worker: Worker, demand: MemoryDemand) -> RangeTable:
+        options = self._options(worker)
+        if not options.shapes:
+            return np.full((len(self.cut_points),) * 2, np.inf)
+        return np.asarray(
+            np.minimum.reduce([options.least_share(demand, x) for x in passes_for(demand)])
+        )
+
+    def leanest_stage(self, worker: Worker, demand: MemoryDemand, first: int, end: int) -> Stage:
+        options = self._options(worker)
+        passes = min(passes_for(demand), key=lambda x: options.least_share(demand, x)[first, end])
+        return Stage(
+            worker, self._costs.layers(range(first, end)), options.shapes[0], passes.recomputes
+        )
+
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
+        paged = len(self._network.store.copies) * self._pages
+        return Design(
+            cluster,
+            schedule,
+            tuple(replace(x, paged=paged) for x in stages),
+            self._network,
+            self._known,
+        )
+
+    def tighten(self, failed: Arrangement) -> None:
+        assert isinstance(failed, Design)
+        for index, (stage, kernel) in enumerate(zip(failed.stages, failed.kernels, strict=True)):
+            layout = kernel.program.layout
+            where, buffers = self._costs.where(stage.layers), buffer_bytes(kernel.program)
+            if failed.board_excesses(index):
+                self._costs.dram.tighten(layout.passes, layout.streams, where, buffers)
+            if failed.chip_excesses(index):
+                self._options(stage.worker).refuse(stage.layers, stage.shape, layout.passes)
+                self._costs.tighten(kernel.program)
+        for options in self._by_kind.values():
+            options.forget()
+
+
+@dataclass(frozen=True)
+class FpgaSearchSpace:
+    """The `SearchSpace` of a graph on FPGAs, in one memory tier."""
+
+    graph: Graph
+    recipe: Recipe
+    cluster: Cluster
+    spill: Spill = Spill.NOTHING
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [layer.name for layer in self.graph.layers]
+
+    @property
+    def sources(self) -> Sequence[Sequence[int]]:
+        return rewrites.sources_of(self.graph)
+
+    @property
+    def channels(self) -> Sequence[int]:
+        return list(map(rewrites.channels_of, self.graph.layers))
+
+    def reordered(self, order: Sequence[int]) -> "FpgaSearchSpace":
+        return replace(self, graph=rewrites.reordered(self.graph, order))
+
+    def split(self, splits: Splits) -> "FpgaSearchSpace":
+        return replace(self, graph=rewrites.split(self.graph, splits))
+
+    @cached_property
+    def _largest(self) -> Worker:
+        return max(self.cluster.workers, key=lambda worker: worker.power)
+
+    @cached_property
+    def _lanes(self) -> list[int]:
+        """The word widths for which the largest worker can hold an engine, from the widest."""
+        number_format = self.recipe.number_format
+        return [x for x in LANES if shapes_for(self._largest, number_format, x, Extras(), x)]
+
+    def _weight_bytes(self, values: int) -> int:
+        """The least on-chip memory that so many trained weights need in this tier."""
+        packed = self.recipe.number_format.packed_bytes
+        if self.spill is Spill.NOTHING:
+            return values * (4 * copies_per_weight(self.recipe) + packed)
+        return values * (packed or 4)
+
+    def memory_tiers(self, spill_weights: bool) -> Iterator["FpgaSearchSpace"]:
+        """Each keeps less on chip than the one before. Those that cannot fit are left out."""
+        room = sum(capacity_bytes(worker.budget) for worker in self.cluster.workers)
+        trained = sum(
+            x.value.size for x in self.graph.parameters.values() if x.role is Role.TRAINED
+        )
+        for spill in list(Spill)[: 2 + spill_weights]:
+            space, is_last = replace(self, spill=spill), spill == 1 + spill_weights
+            if is_last or space._weight_bytes(trained) <= room:
+                yield space
+
+    def needed_splits(self) -> Splits:
+        """With state in DRAM, large layers are cut into parts that pack well, or fit a window."""
+        most = capacity_bytes(self._largest.budget) // _PARTS_OF_A_REGION[self.spill]
+        lanes, splits = max(self._lanes, default=1), {}
+        for layer in self.graph.layers if self.spill else ():
+            channels = rewrites.channels_of(layer)
+            size = self._weight_bytes(rewrites.split_values(layer)) if channels > lanes else 0
+            if size > most:
+                widest = max(channels * most // size // lanes, 1) * lanes
+                step = round_up(ceil_div(channels, ceil_div(channels, widest)), lanes)
+                splits[layer.name] = tuple(range(step, channels, step))
+        return splits
+
+    def cost_models(self, sizes: Sequence[int]) -> Sequence[CostModel]:
+        if self.spill:
+            return next(filter(None, self._banded(sizes)), [])
+        return [self._cost_model(n, lanes, None) for lanes in self._lanes for n in sizes]
+
+    def fallbacks(self, sizes: Sequence[int]) -> Iterator[Sequence[CostModel]]:
+        """Large activations move to DRAM and are cut into bands, of another size in each round."""
+        return islice(filter(None, self._banded(sizes)), bool(self.spill), None)
+
+    def _banded(self, sizes: Sequence[int]) -> Iterator[list[CostModel]]:
+        """A round of cost models for each band size.
+
+        Bands are cut from single samples, so a larger micro-batch only saves on the traffic of
+        gradients. One is tried if it still leaves two micro-batches for each region.
+        """
+        most = self.recipe.batch // (2 * len(self.cluster.workers))
+        sizes = sorted(
+            {max((n for n in sizes if n <= most), default=sizes[-1]), sizes[-1]}, reverse=True
+        )
+        for factor in _BAND_FACTORS:
+            found = []
+            for lanes, samples in product(self._lanes[:_WIDEST_TRIED], sizes):
+                with suppress(BandError):
+                    found.append(self._cost_model(samples, lanes, self._band_values(lanes, factor)))
+            yield found
+
+    def _band_values(self, lanes: int, factor: float) -> int:
+        room = capacity_bytes(self._largest.budget) // _BYTES_FOR_A_BAND_VALUE
+        usual = 1 << (room.bit_length() - 1)  # rounded down to a power of two
+        return max(int(usual * factor), 64 * lanes)
+
+    def cost_model_of(self, execution: Arrangement) -> CostModel:
+        assert isinstance(execution, Design)
+        network = execution.network
+        pages = any(stage.paged for stage in execution.stages)
+        space = replace(self, spill=Spill(network.tier.holds_state + pages))
+        return space._cost_model(network.samples, network.lanes, network.tier.band_values)
+
+    def _cost_model(self, samples: int, lanes: int, band_values: int | None) -> CostModel:
+        network = compile_network(
+            self.graph, self.recipe, samples, lanes, band_values, bool(self.spill)
+        )
+        if band_values:  # it must have bands too
+            _ = network.prediction
+        return FpgaCostModel(network, self.spill is Spill.WEIGHTS)

@@ -1,0 +1,239 @@
+"""Chooses a stage's engine: its shape, and how many of its weights it pages from DRAM."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bapipe_hls._cluster.cluster import Worker
+from bapipe_hls._fpga.kernel import place
+from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape, Extras
+from bapipe_hls._fpga.units.engine import logic_of
+from bapipe_hls._fpga.units.memories import placements
+from bapipe_hls._ir.number_format import NumberFormat
+from bapipe_hls._planner.arrangement import Arrangement, Stage
+from bapipe_hls._planner.cost_model import MemoryDemand, RangeTable, Vector
+from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
+from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, largest_buffer_bytes
+from bapipe_hls._resources import Resources
+
+LANES = (32, 16, 8, 4)  # the values in a word
+ARRAY_WORDS = (1, 2, 3, 4)  # along each side of the array
+VECTOR_WORDS = (1, 2, 4)
+# Twice the hardware must save about this share of the time: larger kernels are slower to build.
+_SIZE_PENALTY = 0.02
+
+
+def _room(worker: Worker) -> Resources:
+    """What is left for a kernel, if the worker has as many stream links as it may come to need."""
+    beside = beside_the_kernel(worker, worker.may_stream, worker.served)
+    return Resources(*(whole - taken for whole, taken in zip(worker.budget, beside, strict=True)))
+
+
+def shapes_for(
+    worker: Worker, number_format: NumberFormat, lanes: int, extras: Extras, widest_beat: int
+) -> list[EngineShape]:
+    """The shapes that the worker has the DSPs and LUTs for, from the smallest.
+
+    Where nothing else fits, the vector unit is folded.
+    """
+    beat, room = worker.board.beat_lanes(widest_beat), _room(worker)
+    shapes = [
+        EngineShape(number_format, lanes, p * lanes, q * lanes, v * lanes, beat)
+        for p, q, v in product(ARRAY_WORDS, ARRAY_WORDS, VECTOR_WORDS)
+    ]
+    fitting = [x for shape in shapes for x in _fitted(shape, extras, room)]
+    return fitting or _fitted(replace(shapes[0], vector_folds=2), extras, room)
+
+
+def _fitted(shape: EngineShape, extras: Extras, room: Resources) -> list[EngineShape]:
+    """The shape if it fits, or else nothing. Float adders move to the fabric if DSPs are short."""
+    while logic_of(shape, extras).dsp > room.dsp and shape.fabric_adders < ADDER_KINDS:
+        shape = replace(shape, fabric_adders=shape.fabric_adders + 1)
+    dsp, lut = logic_of(shape, extras)
+    return [shape] * (dsp <= room.dsp and lut <= room.lut)
+
+
+class BestEngines(NamedTuple):
+    """The best engine for every range of layers."""
+
+    score: RangeTable  # the seconds, with a penalty for the engine's size
+    seconds: RangeTable  # for one micro-batch; infinite where nothing fits
+    shape: NDArray[np.int8]  # an index into the worker's shapes
+    recomputes: NDArray[np.bool_]
+
+    def without(self, ranges: NDArray[np.bool_]) -> "BestEngines":
+        if not ranges.any():
+            return self
+        score, seconds = (np.where(ranges, np.inf, x) for x in (self.score, self.seconds))
+        return self._replace(score=score, seconds=seconds)
+
+    def or_better(self, other: "BestEngines") -> "BestEngines":
+        better = other.score < self.score
+        return BestEngines(
+            np.where(better, other.score, self.score),
+            np.where(better, other.seconds, self.seconds),
+            np.where(better, other.shape, self.shape),
+            np.where(better, other.recomputes, self.recomputes),
+        )
+
+
+def passes_for(demand: MemoryDemand) -> list[Passes]:
+    """The ways to meet a demand: without recomputation and with it, as far as it allows."""
+    return [
+        Passes(demand.in_flight, again, demand.splits_backward)
+        for again in demand.recompute_options
+    ]
+
+
+class EngineChoices:
+    """Each shape that one worker could take, estimated on every range of layers."""
+
+    def __init__(self, costs: RangeCosts, worker: Worker) -> None:
+        network = costs.network
+        self.shapes, self._for_any_layer = (
+            shapes_for(worker, network.recipe.number_format, network.lanes, x, network.widest_beat)
+            for x in (costs.extras_before_loss, costs.extras)
+        )
+        self.shapes += [x for x in self._for_any_layer if x not in self.shapes]
+        beat = worker.board.beat_lanes(network.widest_beat)
+        self.pace, self._largest_buffer = (
+            dram_pace(worker, beat),
+            largest_buffer_bytes(worker, beat),
+        )
+        self._costs, self._site = costs, worker
+        self._refused: set[tuple[Passes, EngineShape, tuple[int, int]]] = set()
+        self._best: dict[object, BestEngines] = {}
+        self._overfull: dict[object, NDArray[np.bool_]] = {}
+
+    @cached_property
+    def layer_seconds(self) -> Vector:
+        """Each layer's time, on the shape that suits that layer best."""
+        running = (self._costs.running_cycles(x, self.pace) for x in self.shapes)
+        cycles = [np.full(self._costs.count, np.inf), *(np.diff(x.sum(axis=0)) for x in running)]
+        return np.asarray(np.min(cycles, axis=0) / self._site.hertz)
+
+    def refuse(self, layers: range, shape: EngineShape, passes: Passes) -> None:
+        """Rules out a shape for these layers, since its compiled kernel did not fit."""
+        self._refused.add((passes, shape, self._costs.where(layers)))
+
+    def forget(self) -> None:
+        """Drops the results that depend on memory, after those estimates have changed."""
+        self._best = {demand: best for demand, best in self._best.items() if demand is None}
+        self._overfull.clear()
+
+    def memory_share(self, shape: EngineShape, passes: Passes) -> RangeTable:
+        """The least share of BRAM or of URAM, whichever is scarcer, that each range takes."""
+        budget, costs = _room(self._site), self._costs
+        options = placements(shape, costs.sizes(shape, passes), costs.roms, costs.extras)
+        shares = [
+            np.maximum(blocks.bram18 / budget.bram18, blocks.uram / max(budget.uram, 1e-9))
+            for _, blocks in options
+        ]
+        return np.asarray(np.minimum.reduce(shares))
+
+    def dram_share(self, demand: MemoryDemand, passes: Passes) -> RangeTable:
+        """The share of DRAM that each range takes. Stages on one bank get equal parts of it."""
+        largest, whole = self._costs.dram.sizes(passes, demand.streams)
+        room = self._site.bank_bytes / demand.bank_sharers
+        return np.asarray(np.maximum(largest / self._largest_buffer, whole / room))
+
+    def least_share(self, demand: MemoryDemand, passes: Passes) -> RangeTable:
+        """The share of the scarcest memory that each range would take on the smallest engine."""
+        return np.maximum(
+            self.memory_share(self.shapes[0], passes), self.dram_share(demand, passes)
+        )
+
+    def overfills_dram(self, demand: MemoryDemand, passes: Passes) -> NDArray[np.bool_]:
+        if (key := (passes, demand.streams, demand.bank_sharers)) not in self._overfull:
+            self._overfull[key] = self.dram_share(demand, passes) > 1
+        return self._overfull[key]
+
+    def best(self, demand: MemoryDemand | None) -> BestEngines:
+        """The best engines that meet the demand. With None, memory is endless."""
+        if demand is None:
+            return self._fastest(None)
+        if demand not in self._best:
+            options = (
+                self._fastest(x).without(self.overfills_dram(demand, x)) for x in passes_for(demand)
+            )
+            self._best[demand] = reduce(BestEngines.or_better, options)
+        return self._best[demand]
+
+    def _fastest(self, passes: Passes | None) -> BestEngines:
+        """The best of the shapes whose memories fit on chip."""
+        key = passes and (passes.recomputes, self._costs.memory_class(passes))
+        if key not in self._best:
+            size = (self._costs.count + 1,) * 2
+            recomputes = np.full(size, bool(passes and passes.recomputes))
+            best = BestEngines(
+                np.full(size, np.inf), np.full(size, np.inf), np.zeros(size, np.int8), recomputes
+            )
+            smallest = logic_of(self.shapes[0], Extras()).lut
+            for index, seconds in enumerate(self._seconds(passes)):
+                growth = logic_of(self.shapes[index], Extras()).lut / smallest
+                score = seconds * (1 + _SIZE_PENALTY * np.log2(growth))
+                better = score < best.score
+                np.copyto(best.score, score, where=better)
+                np.copyto(best.seconds, seconds, where=better)
+                best.shape[better] = index
+            self._best[key] = best
+        return self._best[key]
+
+    def _seconds(self, passes: Passes | None) -> Iterator[RangeTable]:
+        """For each shape, the time of every range, or infinity where it does not fit."""
+        costs, recomputes = self._costs, bool(passes and passes.recomputes)
+        for shape in self.shapes:
+            seconds = (
+                costs.cycles(shape, self.pace, self._site.may_stream, recomputes) / self._site.hertz
+            )
+            if shape not in self._for_any_layer:
+                seconds[:, -1] = np.inf
+            if passes:
+                key = (
+                    *map(shape.banks, ("tensors", "weights", "partials")),
+                    costs.memory_class(passes),
+                )
+                if key not in self._overfull:
+                    self._overfull[key] = self.memory_share(shape, passes) > 1
+                seconds[self._overfull[key]] = np.inf
+                for refused, of_shape, where in self._refused:
+                    needs_more = refused[1:] == passes[1:] and refused <= passes
+                    if of_shape == shape and (needs_more or costs.memory_class(passes) is None):
+                        seconds[where] = np.inf
+            yield seconds
+
+
+def with_least_paging(found: Arrangement) -> Arrangement:
+    """Keeps on chip as many weights of each paging stage as there is room for."""
+    if not isinstance(found, Design) or not any(stage.paged for stage in found.stages):
+        return found
+    return replace(found, stages=tuple(least_paged(found, i) for i in range(len(found.stages))))
+
+
+def least_paged(design: Design, index: int) -> Stage:
+    """That stage with the fewest paged weights that still fit. An estimate finds where to start."""
+    stage, kernel = design.stages[index], design.kernels[index]
+    pager, budget = kernel.program.layout.pager, stage.worker.budget
+
+    def should_fit(paged: int) -> bool:
+        """The window for paged weights is taken to keep its size, unless none is paged."""
+        sizes = Counter(kernel.program.sizes)
+        for name, packed in (("weights", True), ("state", False)):
+            own = [x.size for x in pager.paged[paged:] if pager.is_packed(x) == packed]
+            sizes[name] += sum(own) - max(own, default=0) * (packed and not paged)
+        return not place(kernel.program, budget, kernel.beside, sizes).resources.excesses(budget)
+
+    counts = range(len(pager.paged))
+    for paged in counts[0 if should_fit(0) else bisect_left(counts, True, key=should_fit) :]:
+        if not design.kernel_for(index, replace(stage, paged=paged)).resources.excesses(budget):
+            return replace(stage, paged=paged)
+    return replace(stage, paged=len(counts))

@@ -1,0 +1,1 @@
+"""The search for the fastest plan. Start reading at `explorer.explore`."""

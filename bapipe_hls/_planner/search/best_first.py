@@ -1,0 +1,105 @@
+"""Finds the fastest of many configurations, and looks closely only at those that could still win.
+
+The configurations wait in one queue, in the order of their estimated step times. The one at its
+head is taken a level further: from a rough guess, to a cut as if memory were endless, to a cut
+within memory that is simulated, to a plan that is built and so has exact costs. Once a plan has
+been built, the others go on only while there is effort left and no bound rules them out. On a small
+problem there is always effort left, so the search is exact.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.search.cuts import Candidate, Configuration, Effort
+
+THOROUGH, QUICK = 30_000, 2_000  # how much effort a search gets
+_OVERDRAFT = 25  # times its effort that a search may spend on configurations that look faster
+_MOST_FINALISTS = 6  # more rarely change the answer, and each must be compiled
+
+
+class _Level(IntEnum):
+    """How far a configuration has got. Of two equally fast ones, the further goes first."""
+
+    SIMULATED = 0
+    REFINED = 1
+    ROUGH = 2
+
+
+def fastest(configs: Sequence[Configuration], effort: float = THOROUGH) -> Arrangement | None:
+    """The fastest plan that fits, or None if none does."""
+    return _Search(configs, effort).run()
+
+
+def most_promising(configs: Sequence[Configuration]) -> tuple[Configuration, Candidate] | None:
+    """The fastest candidate by the estimates alone. It might not fit if it were built."""
+    return _Search(configs, QUICK).first()
+
+
+class _Search:
+    def __init__(self, configs: Sequence[Configuration], effort: float) -> None:
+        self._configs, self._effort = configs, Effort(effort)
+        self._least_effort, self._polishing = -_OVERDRAFT * effort, Effort(effort)
+        self._single_build_effort = _MOST_FINALISTS * effort
+        self._queue = [(x.rough_seconds(), _Level.ROUGH, i) for i, x in enumerate(configs)]
+        self._queue = [entry for entry in self._queue if math.isfinite(entry[0])]
+        heapq.heapify(self._queue)
+        self._candidates: dict[int, Candidate] = {}
+        self._finalists: list[Arrangement] = []
+
+    @property
+    def _to_beat(self) -> float:
+        return min((finalist.step_seconds for finalist in self._finalists), default=math.inf)
+
+    def run(self) -> Arrangement | None:
+        while self._queue:
+            seconds, level, index = heapq.heappop(self._queue)
+            config, looks_faster = self._configs[index], seconds < self._to_beat
+            overdrawn = self._effort.left < self._least_effort and bool(self._candidates)
+            if config.least_seconds >= self._to_beat:
+                continue
+            if level is _Level.SIMULATED:
+                self._finish(index)
+            elif self._effort or (looks_faster and not overdrawn):
+                self._refine(index, level)
+        return min(self._finalists, key=lambda finalist: finalist.step_seconds, default=None)
+
+    def first(self) -> tuple[Configuration, Candidate] | None:
+        while self._queue:
+            _, level, index = heapq.heappop(self._queue)
+            if level is _Level.SIMULATED:
+                return self._configs[index], self._candidates[index]
+            self._refine(index, level)
+        return None
+
+    def _refine(self, index: int, level: _Level) -> None:
+        config = self._configs[index]
+        if level is _Level.ROUGH:
+            if (seconds := config.refined_seconds(self._effort)) is not None:
+                heapq.heappush(self._queue, (seconds, _Level.REFINED, index))
+        elif candidate := config.first_candidate(self._effort):
+            self._candidates[index] = candidate
+            heapq.heappush(self._queue, (candidate.seconds, _Level.SIMULATED, index))
+
+    def _finish(self, index: int) -> None:
+        """Polishes a candidate and builds it. If it does not fit, it is cut again more warily."""
+        config = self._configs[index]
+        if config.cost_model.is_slow_to_build:
+            if self._finalists:
+                self._queue.clear()  # the estimates put the first that fits ahead of all the rest
+                return
+            self._polishing = Effort(self._single_build_effort)
+        candidate = config.polished(self._candidates[index], self._to_beat, self._polishing)
+        too_many = len(self._finalists) >= _MOST_FINALISTS and not self._polishing
+        if candidate.seconds >= self._to_beat * (1 - 1e-9) or too_many:
+            return
+        execution = config.build(candidate.stages)
+        if execution.fits:
+            self._finalists.append(execution)
+        else:
+            del self._candidates[index]
+            config.cost_model.tighten(execution)
+            config.forget()
+            heapq.heappush(self._queue, (candidate.seconds, _Level.REFINED, index))

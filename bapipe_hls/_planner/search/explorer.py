@@ -1,0 +1,221 @@
+"""The whole search.
+
+It first cuts between whole layers, in the file's order. It then tries another running order for a
+model with branches, and then splits inside layers. A rewrite is kept only if it is clearly faster,
+or if nothing fits without it.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bapipe_hls._cluster.cluster import Worker
+from bapipe_hls._fpga.passes.bands import BandError
+from bapipe_hls._planner.arrangement import Arrangement, Splits
+from bapipe_hls._planner.cost_model import (
+    CostModel,
+    SearchSpace,
+    Vector,
+    over_ranges,
+    running_totals,
+)
+from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.engines import LANES, with_least_paging
+from bapipe_hls._planner.fpga_model.pools import (
+    boot_setting,
+    confined_to_pools,
+    moved_to,
+    pools_needed,
+)
+from bapipe_hls._planner.partition import partition
+from bapipe_hls._planner.runners_up import RunnerUp, runners_up
+from bapipe_hls._planner.search.best_first import fastest
+from bapipe_hls._planner.search.cuts import Configuration
+from bapipe_hls._planner.search.request import Request
+from bapipe_hls._planner.search.rewrites import best_order, even_splits
+
+_WORTH_A_REWRITE = 0.995  # a rewrite must bring the step down to this share of its time
+
+
+class Exploration(NamedTuple):
+    best: Arrangement | None
+    runners_up: Sequence[RunnerUp]
+    leanest: CostModel | None  # if nothing fits, the one that needed the least memory
+
+
+def explore(space: SearchSpace, request: Request) -> Exploration:
+    """Finds the best plan. One that fits the boards as they boot beats one that needs more CMA."""
+    found = _explore_tiers(space, request)
+    if not (found.best and (needed := pools_needed(found.best))):
+        return found
+    within = _explore_tiers(space, replace(request, cluster=confined_to_pools(request.cluster)))
+    if not within.best:
+        return found
+    faster = RunnerUp(
+        f"with {boot_setting(max(needed.values()))}",
+        len(found.best.stages),
+        found.best.micro_batches,
+        found.best.step_seconds,
+        "it needs a larger contiguous pool than its boards boot with",
+    )
+    return Exploration(moved_to(request.cluster, within.best), [faster, *within.runners_up], None)
+
+
+def _explore_tiers(space: SearchSpace, request: Request) -> Exploration:
+    """Moves parameters to slower memory only while nothing fits."""
+    leanest = None
+    for tier in space.memory_tiers(request.spill_weights):
+        found = _explore_tier(tier, request)
+        if found.best:
+            return found._replace(best=with_least_paging(found.best))
+        if found.leanest and _has_engines(found.leanest, request):
+            leanest = found.leanest
+    leanest = leanest or next(reversed(space.cost_models(request.sizes[-1:])), None)
+    return Exploration(None, (), leanest)
+
+
+def _has_engines(cost_model: CostModel, request: Request) -> bool:
+    """Whether every worker has the logic for an engine that can run all the layers."""
+    return all(np.isfinite(cost_model.layer_seconds(x)).all() for x in request.cluster.workers)
+
+
+def _explore_tier(space: SearchSpace, request: Request) -> Exploration:
+    needed = _without_clashes(space, space.needed_splits()) if request.split_layers else {}
+    space = space.split(needed) if needed else space
+    cost_models = space.cost_models(request.sizes)
+    if not cost_models:
+        return Exploration(None, (), None)
+    whole, configs, leanest = _fastest_as_given(space, request, cost_models)
+    if needed:
+        if whole is None:
+            return Exploration(None, (), leanest)
+        return Exploration(whole, runners_up(whole, whole, configs), None)
+    if whole:
+        best = _with_best_rewrite(space, request, whole)
+        return Exploration(best, runners_up(best, whole, configs), None)
+    splits = splits_for_memory(space, request, cost_models[-1])
+    if not splits:
+        return Exploration(None, (), leanest)
+    split_space = space.split(splits)
+    cost_models = split_space.cost_models(request.sizes[-1:])
+    if any(map(holds_weights, request.configurations(cost_models[-1:]))):
+        found, configs, leanest = _fastest_as_given(
+            split_space, request, split_space.cost_models(request.sizes)
+        )
+        if found:
+            return Exploration(
+                _without_unused_splits(space, request, found),
+                runners_up(found, found, configs),
+                None,
+            )
+        return Exploration(None, (), leanest)
+    return Exploration(None, (), cost_models[-1] if cost_models else leanest)
+
+
+def _fastest_as_given(
+    space: SearchSpace, request: Request, cost_models: Sequence[CostModel]
+) -> tuple[Arrangement | None, list[Configuration], CostModel]:
+    """Searches without rewriting the model.
+
+    It also returns the configurations of the last round that it tried, and that round's leanest
+    cost model.
+    """
+    configs, leanest = request.configurations(cost_models), cost_models[-1]
+    best = fastest(configs)
+    if best is None and any(holds_weights(x) for x in configs if x.cost_model is leanest):
+        for slower in space.fallbacks(request.sizes):
+            configs, leanest = request.configurations(slower), slower[-1]
+            if best := fastest(configs):
+                break
+    return best, configs, leanest
+
+
+def holds_weights(config: Configuration) -> bool:
+    """Whether the weights and their state would fit, if activations took no room."""
+    workers = config.workers[:1] if config.data_parallel else config.workers
+    shares = (running_totals(config.cost_model.weight_shares(worker)) for worker in workers)
+    found = partition(list(map(over_ranges, shares)))
+    return found is not None and found.largest <= 1
+
+
+def _longest_pipeline(request: Request) -> Sequence[Worker]:
+    return request.cluster.worker_choices(1 if request.data_parallel else request.stage_counts[-1])[
+        0
+    ]
+
+
+def _with_best_rewrite(space: SearchSpace, request: Request, best: Arrangement) -> Arrangement:
+    """Tries reordering and splitting, for the winner's workers and for the longest pipeline."""
+    cost_model, winner = space.cost_model_of(best), best
+    if len(cost_model.cut_points) <= len(space.names):  # so deep a model has cuts enough
+        return best
+    pipelines = [
+        _longest_pipeline(request),
+        [stage.worker for stage in best.stages if not stage.share],
+    ]
+    for workers in {len(workers): workers for workers in pipelines if len(workers) > 1}.values():
+        base, seconds = space, [cost_model.layer_seconds(worker) for worker in workers]
+        if order := best_order(space.sources, seconds):
+            base, seconds = space.reordered(order), [own[order] for own in seconds]
+            winner = _better(winner, _fastest_pipeline(base, request, best, len(workers)))
+        step = best.network.lanes if isinstance(best, Design) else 1
+        if request.split_layers and (splits := _balancing_splits(base, seconds, step)):
+            found = _fastest_pipeline(base.split(splits), request, best, len(workers))
+            if found and _better(winner, found) is found:
+                winner = _better(winner, _without_unused_splits(base, request, found))
+    return winner
+
+
+def _balancing_splits(space: SearchSpace, costs: Sequence[Vector], step: int) -> Splits:
+    starts = even_splits(costs, space.channels, step)
+    return _without_clashes(space, {space.names[i]: tuple(own) for i, own in starts.items()})
+
+
+def _without_clashes(space: SearchSpace, splits: Splits) -> Splits:
+    """Leaves out a split if one of its parts could get the name of another layer."""
+    names = space.names
+    return {
+        x: own for x, own in splits.items() if not any(name.startswith(f"{x}[") for name in names)
+    }
+
+
+def splits_for_memory(space: SearchSpace, request: Request, leanest: CostModel) -> Splits:
+    """Splits that would spread the weights evenly over the longest pipeline."""
+    if not request.split_layers or len(leanest.cut_points) <= len(space.names):
+        return {}
+    shares = [leanest.weight_shares(worker) for worker in _longest_pipeline(request)]
+    return _balancing_splits(space, shares, min(LANES))
+
+
+def _fastest_pipeline(
+    space: SearchSpace, request: Request, like: Arrangement, stages: int
+) -> Arrangement | None:
+    """Of that many stages, with the micro-batch size and the memory tier of `like`."""
+    with suppress(BandError):
+        configs = request.configurations([space.cost_model_of(like)], [stages])
+        return fastest([x for x in configs if not x.data_parallel])
+    return None
+
+
+def _better(held: Arrangement, found: Arrangement | None) -> Arrangement:
+    return found if found and found.step_seconds < _WORTH_A_REWRITE * held.step_seconds else held
+
+
+def _without_unused_splits(base: SearchSpace, request: Request, found: Arrangement) -> Arrangement:
+    """Joins the parts again where no stage starts between them, unless that is slower."""
+    firsts = [found.layer_names[stage.layers.start] for stage in found.stages]
+    used = {
+        name: tuple(
+            start for start in starts if any(x.startswith(f"{name}[{start}:") for x in firsts)
+        )
+        for name, starts in found.splits.items()
+    }
+    if used == found.splits:
+        return found
+    again = _fastest_pipeline(
+        base.split({n: x for n, x in used.items() if x}), request, found, len(found.stages)
+    )
+    return again if again and again.step_seconds <= found.step_seconds / _WORTH_A_REWRITE else found

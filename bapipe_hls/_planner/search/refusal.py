@@ -1,0 +1,200 @@
+"""Explains why a model does not fit, and names changes that have been tried and do fit."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from bapipe_hls._cluster.units import format_size
+from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.passes.bands import BandError
+from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.cost_model import CostModel, SearchSpace
+from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.partition import partition
+from bapipe_hls._planner.profiled import ProfiledDesign
+from bapipe_hls._planner.search.best_first import QUICK, fastest
+from bapipe_hls._planner.search.cuts import Configuration, share_out
+from bapipe_hls._planner.search.explorer import holds_weights, splits_for_memory
+from bapipe_hls._planner.search.request import Request, most_stages
+from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES, MAX_MICRO_BATCHES, Recipe
+from bapipe_hls._recipe.registry import OPTIMIZERS
+
+_GROWTHS = (2, 3, 4, 8)  # the multiples of a cluster that a refusal may suggest
+_MOST_WORKERS = 64
+
+
+def last_resort(
+    name: str,
+    request: Request,
+    cost_model: CostModel | None,
+    space_for: Callable[[Recipe], SearchSpace],
+    smaller: Iterable[str] = (),
+) -> Arrangement:
+    """Refuses the model, unless its leanest plan turns out to fit when it is built.
+
+    `smaller` is `smaller_steps`. Each of its items costs searches, so they are drawn only where
+    they could help.
+    """
+    rule = (
+        f"BatchNorm needs at least {BATCHNORM_SAMPLES} samples in a micro-batch, or else the whole "
+        f"batch, so the smallest has {request.sizes[-1]:,}."
+    )
+    if cost_model is None:
+        raise InputError(
+            f"No device of {request.cluster} has the DSPs and LUTs for the smallest engine."
+        )
+    leanest = _leanest(request, cost_model)
+    if leanest is None and request.configurations([cost_model]):
+        raise InputError(
+            f"Some device of {request.cluster} lacks the DSPs and LUTs for the smallest engine."
+        )
+    if leanest is None:
+        count = most_stages(cost_model, request.data_parallel)
+        what = "micro-batch(es)" if request.data_parallel else "layer(s)"
+        why = f" {rule}" * (request.data_parallel and request.sized_for_batchnorm)
+        raise InputError(
+            f"{name} has {count} {what}, too few for {request.stages} stages.{why} Ask for fewer."
+        )
+    if leanest.fits:
+        return leanest
+    could_shrink = request.sizes[-1] > 1 or _overfills_dram(leanest)
+    could_help = could_shrink and any(map(holds_weights, request.configurations([cost_model])))
+    remedies = " or ".join(
+        [*_remedies(leanest, request, space_for), *(smaller if could_help else ())]
+    )
+    lines = [
+        f"{name} does not fit in {request.cluster}. With the cut that needs the least memory:",
+        *_shortages(leanest),
+        *[rule] * request.sized_for_batchnorm,
+        f"It would fit {remedies}." if remedies else "Use larger devices, or a smaller model.",
+    ]
+    if not (request.sized_for_batchnorm or _overfills_dram(leanest)):
+        lines.append("More micro-batches shrink the activations, and --freeze shrinks the rest.")
+    if request.cluster.has_fpgas and not (request.spill_weights or _overfills_dram(leanest)):
+        lines.append("With --spill-weights, weights may stay in DRAM.")
+    raise InputError("\n".join(lines))
+
+
+def _overfills_dram(plan: Arrangement) -> bool:
+    return isinstance(plan, Design) and any(map(plan.board_excesses, range(len(plan.stages))))
+
+
+def _leanest(request: Request, cost_model: CostModel) -> Arrangement | None:
+    """The plan whose fullest stage is least full, with one stage or with the most there can be."""
+    configs = request.configurations([cost_model])
+    longest = max((len(x.workers) for x in configs), default=0)
+    attempts = filter(None, (_leanest_cut(x) for x in configs if len(x.workers) in (1, longest)))
+    return min(attempts, key=lambda attempt: attempt[0], default=(0, None))[1]
+
+
+def _leanest_cut(config: Configuration) -> tuple[float, Arrangement] | None:
+    """That plan for one configuration, with the share of memory that its fullest stage takes."""
+    cost_model, workers, last = (
+        config.cost_model,
+        config.workers,
+        len(config.cost_model.cut_points) - 1,
+    )
+    if config.data_parallel:
+        each = list(zip(workers, config.demands, strict=True))
+        memory_share = max(float(cost_model.memory_share(*x)[0, last]) for x in each)
+        shares = share_out([1.0] * len(workers), cost_model.micro_batches)
+        stages = [
+            replace(cost_model.leanest_stage(*x, 0, last), share=share)
+            for x, share in zip(each, shares, strict=True)
+            if memory_share < float("inf")
+        ]
+    else:
+        memory_share, cuts = partition(
+            list(map(cost_model.memory_share, workers, config.demands))
+        ) or (0, ())
+        stages = list(map(cost_model.leanest_stage, workers, config.demands, cuts, cuts[1:]))
+    if not stages:
+        return None
+    return memory_share, config.build(stages)
+
+
+def _shortages(plan: Arrangement) -> list[str]:
+    """A line for each stage that does not fit."""
+    return [
+        f"  {plan.describe_stage(index)} needs {' and '.join(excesses)}: {plan.memory_use(index)}."
+        for index in range(len(plan.stages))
+        if (excesses := plan.excesses(index))
+    ]
+
+
+def _remedies(
+    leanest: Arrangement, request: Request, space_for: Callable[[Recipe], SearchSpace]
+) -> Iterator[str]:
+    """Changes that have been tried, each by itself, and fit."""
+
+    def fits(changed: Request, tried: SearchSpace, whole: CostModel) -> bool:
+        counts = [changed.stages or min(len(changed.cluster.workers), len(whole.cut_points) - 1)]
+        if fastest(changed.configurations([whole], counts), QUICK):
+            return True
+        splits = splits_for_memory(tried, changed, whole)
+        try:
+            split_models = [tried.split(splits).cost_model_of(leanest)] if splits else []
+        except BandError:
+            return False
+        return (
+            fastest(changed.configurations(split_models, changed.stage_counts[-1:]), QUICK)
+            is not None
+        )
+
+    space = space_for(leanest.recipe)
+    cost_model = space.cost_model_of(leanest)
+    free = replace(
+        request, stages=None, schedule=None if request.data_parallel else request.schedule
+    )
+    if free != request and fits(free, space, cost_model):
+        yield "without " + (
+            f"--schedule {request.schedule}" if request.data_parallel else "--stages"
+        )
+    else:
+        clusters = (request.cluster.repeated(times) for times in _GROWTHS)
+        for cluster in (
+            x for x in clusters if len(x.workers) <= _MOST_WORKERS and not x.short_of_ports
+        ):
+            if fits(replace(free, cluster=cluster), space, cost_model):
+                yield f"on {cluster}" + " without --stages" * bool(request.stages)
+                break
+    if OPTIMIZERS[leanest.recipe.optimizer].moments:
+        with_sgd = space_for(replace(leanest.recipe, optimizer="sgd"))
+        if fits(request, with_sgd, with_sgd.cost_model_of(leanest)):
+            yield "with --optimizer sgd"
+    if isinstance(leanest, ProfiledDesign):
+        most = max(map(leanest.memory_bytes, range(len(leanest.stages))))
+        yield f"on devices with {format_size(most * 1.005)} each"
+
+
+Fits = Callable[[Recipe, int | None], bool]  # by a whole search, with that many micro-batches
+
+
+def smaller_steps(recipe: Recipe, trains_batchnorm: bool, fits: Fits) -> Iterator[str]:
+    """Changes to the batch, the micro-batches or BatchNorm under which the model would fit.
+
+    It is for a plan whose number of micro-batches was left to the planner.
+    """
+    batch, fewest = recipe.batch, 2 if trains_batchnorm else 1
+    powers = (2**n for n in range(batch.bit_length()))
+    smaller = sorted(x for x in {*powers, batch - batch % BATCHNORM_SAMPLES} if fewest <= x < batch)
+    if found := _largest(smaller, lambda x: fits(replace(recipe, batch=x), None)):
+        yield f"with --batch {found}"
+    if not trains_batchnorm:
+        return
+    if fits(replace(recipe, batchnorm="frozen"), None):
+        yield "with --batchnorm frozen"
+    sizes = [
+        x
+        for x in range(fewest, min(BATCHNORM_SAMPLES, batch))
+        if batch % x == 0 and batch // x <= MAX_MICRO_BATCHES
+    ]
+    if found := _largest(sizes, lambda x: fits(recipe, batch // x)):
+        yield f"with --micro-batches {batch // found} ({found} samples each, which costs accuracy)"
+
+
+def _largest(rising: Sequence[int], fits: Callable[[int], bool]) -> int | None:
+    """The largest value that fits. The bisection ends on a value that it has tried."""
+    if not rising or not fits(rising[0]):
+        return None
+    return rising[bisect_left(rising, True, lo=1, key=lambda x: not fits(x)) - 1]
