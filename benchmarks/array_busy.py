@@ -17,12 +17,14 @@ from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
 from bapipe_hls._fpga.compile import compile_network
+from bapipe_hls._fpga.isa import ArrayMode
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._fpga.units.array import array_cycles, lower_product
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._ir.number_format import BFP16
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
 
@@ -65,7 +67,9 @@ def step_busy(design: Design, count: int) -> float:
     return useful / (shape.rows * shape.columns * verification.stages[0].counted_cycles)
 
 
-def products_busy(layer: tuple[int, int, int, int], rows: int, columns: int) -> dict[str, float]:
+def products_busy(
+    layer: tuple[int, int, int, int], rows: int, columns: int
+) -> dict[ArrayMode, float]:
     """For each of a layer's three products, by how its operands lie."""
     channels_in, channels_out, window, side = layer
     graph = import_graph(
@@ -77,7 +81,7 @@ def products_busy(layer: tuple[int, int, int, int], rows: int, columns: int) -> 
         if product.op is Op.PRODUCT:
             instruction = lower_product(product, shape)
             cycles = array_cycles(instruction, shape)
-            busy[instruction.mode] = math.prod(product.extents) / (rows * columns * cycles)
+            busy[instruction.array_mode] = math.prod(product.extents) / (rows * columns * cycles)
     return busy
 
 
@@ -85,9 +89,8 @@ if __name__ == "__main__":
     for board in ("u250", "zcu104"):
         for count in (1, 2):
             model = convolutions([CHANNELS] * (count + 1))
-            design = bp.plan(
-                model, board, batch=BATCH, stages=1, micro_batches=4, loss="mse"
-            )._design
+            plan = bp.plan(model, board, batch=BATCH, stages=1, micro_batches=4, loss="mse")
+            design = design_of(plan)
             shape = design.stages[0].shape
             busy = step_busy(design, count)
             print(f"{board}, {count} layer(s): {shape.rows}x{shape.columns}, {busy:.1%} busy")
@@ -96,5 +99,5 @@ if __name__ == "__main__":
         print("{} to {}, {}x{}, {} rows".format(*layer[:3], layer[2], layer[3] ** 2))
         for rows, columns in ((32, 32), (32, 64), (64, 32)):
             shares = products_busy(layer, rows, columns)
-            modes = ("kStraight", "kTurnedTile", "kTurnedStream")
+            modes = (ArrayMode.STRAIGHT, ArrayMode.TRANSPOSE_B, ArrayMode.TRANSPOSE_A)
             print(f"  {rows}x{columns}:", *(f"{shares[mode]:4.0%}" for mode in modes))

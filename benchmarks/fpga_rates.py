@@ -21,6 +21,7 @@ from bapipe_hls._backends.emulator.compiler import build_all
 from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._planner.breakdown import dsp_shares
 from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.plan import design_of
 from full_size import gnmt, vgg16
 
 RESNET50 = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
@@ -43,10 +44,10 @@ def report(name: str, folder: Path) -> None:
     write, batch = MODELS[name]
     model, start = bp.load(write(folder / "model.onnx")), time.process_time()
     plan = bp.plan(model, "4xu250", batch=batch, link="aurora", spill_weights=True)
-    seconds, design = time.process_time() - start, plan._design
+    seconds, design = time.process_time() - start, design_of(plan)
     rate, parts = batch / design.step_seconds, dsp_shares(design)
     print(
-        f"{name}: planned in {seconds:.0f} s; {design.schedule}, {len(design.stages)} stages, "
+        f"{name}: planned in {seconds:.0f} s; {plan.schedule}, {len(design.stages)} stages, "
         f"{design.samples} samples a micro-batch, {weights_on_chip(design):.0%} of weights on chip"
     )
     print(f"  modelled: {rate:.1f} samples/s, of a limit of {rate / parts['useful']:.0f}")

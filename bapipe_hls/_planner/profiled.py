@@ -178,8 +178,8 @@ class ProfiledDesign(Arrangement):
 
     def memory_use(self, index: int) -> str:
         return (
-            f"{format_size(self._persistent_bytes(index))} of weights, gradients and optimizer state "
-            f"and {format_size(self.activation_bytes(index))} of activations"
+            f"{format_size(self._persistent_bytes(index))} of weights, gradients and optimizer "
+            f"state and {format_size(self.activation_bytes(index))} of activations"
         )
 
 

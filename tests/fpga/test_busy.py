@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from array_busy import BATCH, CHANNELS, convolutions, products_busy, step_busy
+from bapipe_hls._fpga.isa import ArrayMode
 from support.designs import forced_plan
 
 
@@ -17,6 +18,6 @@ def test_a_large_uneven_array_stays_busy_on_one_convolution():
 @pytest.mark.parametrize(("rows", "columns"), [(32, 64), (64, 32)])
 def test_loading_stored_weights_costs_nothing_and_loading_a_gradient_little(rows, columns):
     busy = products_busy((128, 128, 3, 16), rows, columns)
-    assert 0.99 < busy["kStraight"] < 1
-    assert 0.99 < busy["kTurnedTile"] < 1
-    assert busy["kTurnedStream"] == pytest.approx(9 * 128 / (9 * 128 + rows + 1), abs=0.01)
+    assert 0.99 < busy[ArrayMode.STRAIGHT] < 1
+    assert 0.99 < busy[ArrayMode.TRANSPOSE_B] < 1
+    assert busy[ArrayMode.TRANSPOSE_A] == pytest.approx(9 * 128 / (9 * 128 + rows + 1), abs=0.01)

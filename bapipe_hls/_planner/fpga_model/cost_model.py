@@ -285,6 +285,4 @@ class FpgaSearchSpace:
         network = compile_network(
             self.graph, self.recipe, samples, lanes, band_values, bool(self.spill)
         )
-        if band_values:  # it must have bands too
-            _ = network.prediction
         return FpgaCostModel(network, self.spill is Spill.WEIGHTS)

@@ -15,7 +15,7 @@ from itertools import chain, pairwise
 import numpy as np
 
 from bapipe_hls._fpga.compile import compile_layers
-from bapipe_hls._fpga.network import Network, buffers_of
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.routines import Passes
@@ -27,7 +27,7 @@ from bapipe_hls._fpga.units.cursors import PARTIAL_ROWS
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import Counts, Tables, table_blocks
 from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
-from bapipe_hls._ir.primitive import Primitive, copy
+from bapipe_hls._ir.primitive import Primitive, buffers_of, copy
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.cost_model import (
     RangeTable,
@@ -74,7 +74,7 @@ class RangeCosts:
         blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.pager
 
         self._passes = PassCosts(blocks, self.count, network.tier)
-        self.tasks = sum(len(x.tasks) for block in chain(*blocks) for x in block.phases)
+        self.tasks = sum(len(block.tasks) for block in chain(*blocks))
         primitives = [*(task.primitive for task in self._passes.examples), *self._update]
         self.extras = extras_for(primitives, network.tier.band_values is not None)
         before_loss = chain(*(layer for part in parts for layer in part[:-1]), self._update)
