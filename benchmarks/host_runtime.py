@@ -20,6 +20,7 @@ from onnx import helper, numpy_helper
 
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._schedules.simulator import StageTimes, timeline
 
 CARDS, WIDTH, SAMPLES, LANES = 4, 8, 2, 4  # small, as emulated cards share the host's cores
@@ -75,7 +76,7 @@ def step_seconds(trainer: bp.Trainer, batch: int, steps: int) -> list[float]:
 
 def simulated_seconds(plan: bp.Plan) -> float:
     times = [StageTimes(PASS_SECONDS, PASS_SECONDS)] * CARDS
-    return max(event.end for event in timeline(plan._design.action_lists, times))
+    return max(event.end for event in timeline(design_of(plan).action_lists, times))
 
 
 def compare_rates(folder: Path) -> None:

@@ -1,1 +1,2 @@
-"""Runs action lists over stages and links, whatever devices the stages are on."""
+"""Runs a plan's action lists. `executor` and `backend` serve every backend; the rest drives
+generated kernels, on whichever devices it is given."""

@@ -1,4 +1,4 @@
-"""Samples on their way to the kernels."""
+"""A batch of samples, its micro-batches, and the seed of its dropout masks."""
 
 import hashlib
 from collections.abc import Mapping
@@ -24,8 +24,11 @@ class Batch:
 
 
 def micro_batches_in(total: int, samples: int, needs_pairs: bool = False) -> list[slice]:
-    """Runs of `samples` each, of which the last may be short. If BatchNorm `needs_pairs`, a lone
-    last sample is joined by the one before it: 17 samples go as 15 and 2, not as 16 and 1."""
+    """Cuts `total` samples into micro-batches of `samples` each. The last may be short.
+
+    If BatchNorm `needs_pairs`, a lone last sample is joined by the one before it: 17 samples go as
+    15 and 2, not as 16 and 1.
+    """
     starts = list(range(0, total, samples))
     if needs_pairs and total - starts[-1] == 1:
         if total == 1 or samples <= 2:

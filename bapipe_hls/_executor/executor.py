@@ -1,107 +1,87 @@
-"""Walks one stage's action list."""
+"""Follows one stage's action list. Every backend runs its steps through this.
 
-from collections.abc import Callable, Mapping, Sequence
+The executor only routes messages: from a receive to the pass that takes it, and from a pass to the
+send after it. The backend says how to run a pass and how to reach the peer that an action names.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_hls._schedules.actions import COMPUTE, PASS_OF, RECEIVES, SENDS, Action, Kind
-from bapipe_host.packing import Array
-from bapipe_host.stage import LinkClosedError
+
+Message = TypeVar("Message")
+Pending = Callable[[], Message]  # waits for a pass that has been started, and returns its result
 
 
-class Link(Protocol):
-    def send(self, message: Array) -> None: ...
+class Transport(Protocol[Message]):
+    """One stage's way to its peers."""
 
-    def receive(self) -> Array: ...
+    def send(self, action: Action, message: Message) -> None:
+        """Does not wait for the peer."""
 
-    def flush(self) -> None:
-        """Returns when all that was sent has left this process."""
-
-    def close(self) -> None:
-        """At the sending end: makes a `receive` that would wait raise LinkClosedError."""
+    def receive(self, action: Action) -> Message | None:
+        """Returns None if the message reaches the device without passing through the host."""
 
 
-Links = Mapping[tuple[int, int], Link]  # by (from, to)
+class Executor(Generic[Message]):
+    """`start_pass` is given each pass, with the message that was received for it, if any.
 
-
-class QueueLink:
-    """One direction between two threads. A send never blocks."""
-
-    def __init__(self) -> None:
-        self._messages: SimpleQueue[Array | None] = SimpleQueue()
-
-    def send(self, message: Array) -> None:
-        self._messages.put(message)
-
-    def receive(self) -> Array:
-        message = self._messages.get()
-        if message is None:
-            raise LinkClosedError
-        return message
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        self._messages.put(None)
-
-
-class Walk:
-    """Runs a list up to its update, which is the caller's decision.
-
-    `submit` gets each pass and the message that came for it; `collect` then gives its result. An
-    edge that has no link is a stream between the kernels, which the host takes no part in.
+    The all-reduce and the update are left to the backend, since the caller may discard the step.
     """
 
     def __init__(
         self,
-        stage: int,
-        links: Links,
-        submit: Callable[[Kind, int, Array | None], None],
-        collect: Callable[[], Array],
+        start_pass: Callable[[Action, Message | None], Pending[Message]],
+        transport: Transport[Message],
     ) -> None:
-        self._stage, self._links, self._submit, self._collect = stage, links, submit, collect
-        self._received: dict[Kind, Array] = {}
-        self._results: dict[Kind, Array] = {}
+        self._start_pass, self._transport = start_pass, transport
+        # Both go by the kind of pass and its run of layers.
+        self._received: dict[tuple[Kind, int], Message | None] = {}
+        self._results: dict[tuple[Kind, int], Message] = {}
 
-    def _feed(self, action: Action) -> None:
-        kind, micro_batch = action.kind, action.micro_batch
-        if kind in COMPUTE:
-            self._submit(kind, micro_batch, self._received.pop(kind, None))
-        elif kind in RECEIVES and (link := self._link(RECEIVES[kind], 0)):
-            self._received[PASS_OF[kind]] = link.receive()
+    def execute(self, action: Action) -> None:
+        self._finish(action, self._start(action))
 
-    def _drain(self, kind: Kind) -> None:
-        if kind in COMPUTE:
-            self._results[kind] = self._collect()
-        elif kind in SENDS and (link := self._link(0, SENDS[kind])):
-            link.send(self._results.pop(PASS_OF[kind]))
-
-    def _link(self, sender: int, receiver: int) -> Link | None:
-        return self._links.get((self._stage + sender, self._stage + receiver))
-
-    def run(self, actions: Sequence[Action], feeder: TaskThread | None) -> None:
-        """A `feeder` runs ahead, so that messages reach the device while it computes."""
+    def run(self, actions: Sequence[Action], feeder: TaskThread | None = None) -> None:
+        """With a `feeder`, that thread receives and starts passes ahead of this one, which finishes
+        them and sends. So messages go to and from a device while it computes."""
         if feeder is None:
             for action in actions:
-                self._feed(action)
-                self._drain(action.kind)
+                self.execute(action)
             return
-        submitted: SimpleQueue[bool] = SimpleQueue()
+        started: SimpleQueue[Pending[Message] | None] = SimpleQueue()
 
-        def feed_all() -> None:
+        def start_all() -> None:
             try:
-                for action in actions:
-                    self._feed(action)
-                    if action.kind in COMPUTE:
-                        submitted.put(True)
+                for pending in filter(None, map(self._start, actions)):
+                    started.put(pending)
             finally:
-                submitted.put(False)
+                started.put(None)
 
-        feeding = feeder.submit(feed_all)
+        feeding = feeder.submit(start_all)
         for action in actions:
-            if action.kind in COMPUTE and not submitted.get():
-                break
-            self._drain(action.kind)
+            pending = None
+            if action.kind in COMPUTE and not (pending := started.get()):
+                break  # the feeder has failed
+            self._finish(action, pending)
         feeding.result()
+
+    def _start(self, action: Action) -> Pending[Message] | None:
+        if action.kind in COMPUTE:
+            return self._start_pass(action, self._received.pop((action.kind, action.run), None))
+        if action.kind in RECEIVES:
+            self._received[PASS_OF[action.kind], action.run] = self._transport.receive(action)
+        return None
+
+    def _finish(self, action: Action, pending: Pending[Message] | None) -> None:
+        if pending:
+            self._results[action.kind, action.run] = pending()
+        elif action.kind in SENDS:
+            self._transport.send(action, self._results.pop((PASS_OF[action.kind], action.run)))
+
+
+def truncated(actions: Iterable[Action], micro_batches: int) -> list[Action]:
+    """The actions for a short batch, which fills only that many of the step's micro-batches."""
+    return [action for action in actions if action.micro_batch < micro_batches]

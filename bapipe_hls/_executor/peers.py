@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple, Protocol
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._executor.executor import Link
+from bapipe_hls._executor.links import Link
 
 
 class Rank(NamedTuple):

@@ -1,58 +1,80 @@
-"""The two-phase training step over all stages: the Backend of every kind of kernel.
+"""The `Backend` for generated kernels, whether they run in emulation, on boards or as a reference.
 
-`accumulate` leaves gradients and pending statistics in the kernels and changes nothing lasting.
-`update` commits them. Not calling it discards them.
+It knows a plan only by its manifest. It fills each stage's messages from the batch, and has an
+`Executor` follow each stage's action list on a thread of its own.
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._executor.backend import Prediction, Report, Tensors
+from bapipe_hls._executor.backend import CONTENTS, Prediction, Report, Tensors
 from bapipe_hls._executor.batch import Batch, micro_batches_in
-from bapipe_hls._executor.executor import Links, Walk
+from bapipe_hls._executor.executor import Executor, Pending, Transport, truncated
 from bapipe_hls._executor.peers import Peers
-from bapipe_hls._executor.stage_threads import Place, StageThreads
-from bapipe_hls._executor.state import StageStates
-from bapipe_hls._fpga.passes.routines import PASSES
-from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
-from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of, with_transfers
+from bapipe_hls._executor.stage_threads import DeviceOrRank, StageThreads
+from bapipe_hls._executor.state import KernelState
+from bapipe_hls._recipe.registry import LOSSES
+from bapipe_hls._schedules.actions import (
+    COMPUTE,
+    PASS_OF,
+    RECEIVES,
+    TRANSFERS,
+    Action,
+    Kind,
+    micro_batches_of,
+    transfer_edge,
+)
+from bapipe_hls._schedules.registry import restore_step
 from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array, put_samples, window
 from bapipe_host.stage import StageDriver, Times
 
-
-def _flagged(messages: Sequence[Array]) -> list[int]:
-    """A report and an update end in a flag: infinity or NaN has turned up since `clear`."""
-    return [index for index, message in enumerate(messages) if message[-1]]
+_PREDICTIONS_PER_STAGE = 16  # micro-batches in one round of prediction, where the host relays them
 
 
-class Pipeline(StageStates):
-    """`held` is what the devices need kept open. It is closed with the pipeline."""
+class _MicroBatch(NamedTuple):
+    samples: Batch
+    target_weights: Array
+
+
+def _non_finite_stages(answers: Sequence[Array]) -> list[int]:
+    """A `report` and an `update` end in a flag: infinity or NaN has turned up since `clear`."""
+    return [stage for stage, answer in enumerate(answers) if answer[-1]]
+
+
+class Pipeline(KernelState):
+    """`devices` has each stage's device, or the rank among `peers` of the process that has it.
+
+    `held` is what the devices need kept open. It is closed with this object.
+    """
 
     def __init__(
         self,
         manifest: Manifest,
-        devices: Sequence[Place],
+        devices: Sequence[DeviceOrRank],
         peers: Peers | None = None,
         held: ExitStack | None = None,
     ) -> None:
-        super().__init__(manifest, StageThreads(manifest, devices, peers))
-        self.samples = manifest.batch // manifest.micro_batches
+        stored = [[(x.kind, x.micro_batch) for x in stage.schedule] for stage in manifest.stages]
+        self._placement, self._actions = restore_step(manifest.schedule, stored)
+        streams = {(x.sender, i) for i, s in enumerate(manifest.stages) for x in s.receivers}
+        self._relayed = [edge for edge in self._placement.edges if edge not in streams]
+        super().__init__(manifest, StageThreads(manifest, devices, self._relayed, peers))
+        self.manifest, self._peers, self._held = manifest, peers, held
+        self._manifest, self._ports = manifest, manifest.ports
+        self.samples = manifest.batch // manifest.micro_batches  # in a micro-batch
         self.writes_files = peers is None or peers.rank.number == 0
-        self._manifest, self._ports, self._peers, self._held = manifest, manifest.ports, peers, held
-        has_streams = any(stage.receivers for stage in manifest.stages)
-        # In rounds, so that a fast stage cannot fill memory ahead of a slow one.
-        self._per_round = manifest.micro_batches if has_streams else 16 * len(devices)
-        self._actions = [
-            [Action(Kind(action.kind), action.micro_batch) for action in stage.schedule]
-            for stage in manifest.stages
-        ]
-        self._ran = [0] * len(devices)  # each stage's micro-batches in the latest step
+        # Prediction goes in rounds, so that a fast stage cannot fill memory ahead of a slow one. A
+        # receiver has room for one step's micro-batches.
+        relayed_round = _PREDICTIONS_PER_STAGE * len(devices)
+        self._per_round = manifest.micro_batches if streams else relayed_round
+        self._last_run: list[list[int]] = [[] for _ in devices]  # each stage's micro-batches
         self._step_start = time.perf_counter()
 
     def close(self) -> None:
@@ -63,153 +85,159 @@ class Pipeline(StageStates):
     def in_any_process(self, flag: bool) -> bool:
         return any(self._peers.exchange(b"1" * flag)) if self._peers else flag
 
-    def events(self) -> list[Event]:
-        drivers = self._threads.drivers
-        logs = self._threads.run(lambda index, _: logged_times(drivers[index], self._step_start))
-        return measured_events(self._manifest, logs, self._replicated)
-
     def accumulate(self, batch: Batch, seed: int) -> Report:
-        """Micro-batches that a short batch does not reach are left out."""
         self._step_start = time.perf_counter()
-        port = self._manifest.batchnorm
-        weights = LOSSES[self._manifest.loss].target_weights(batch.targets)
-        runs = micro_batches_in(len(batch), self.samples, port is not None and port.needs_pairs)
-        count, parts = len(runs), [(batch[run], weights[run]) for run in runs]
-        lists = [[x for x in actions if x.micro_batch < count] for actions in self._actions]
-        self._ran = [len(micro_batches_of(actions)) for actions in lists]
-        submit = partial(self._submit, parts, seed)
+        weights = LOSSES[self.manifest.loss].target_weights(batch.targets)
+        needs_pairs = bool(self.manifest.batchnorm and self.manifest.batchnorm.needs_pairs)
+        slices = micro_batches_in(len(batch), self.samples, needs_pairs)
+        micro_batches = [_MicroBatch(batch[own], weights[own]) for own in slices]
+        lists = [truncated(actions, len(slices)) for actions in self._actions]
+        self._last_run = list(map(micro_batches_of, lists))
 
-        def run(index: int, links: Links) -> Array:
-            stage = self._threads.drivers[index]
-            stage.run("clear")
-            stage.listen(("forward", "backward"), count)
-            walk = Walk(index, links, partial(submit, index), stage.collect)
-            walk.run(lists[index], self._threads.feeders.get(index))
-            return stage.run("report")
+        def start_pass(stage: int, action: Action, message: Array | None) -> Pending[Array]:
+            if action.kind is Kind.FORWARD:
+                message = self._with_data(stage, action, message, micro_batches[action.micro_batch])
+            driver = self._threads.drivers[stage]
+            driver.submit(action.kind.value, message, action.micro_batch, seed)
+            return driver.collect
 
-        reports = self._threads.run(run)
-        return Report(sum(float(report[0]) for report in reports), _flagged(reports))
+        def run_stage(stage: int, transport: Transport[Array]) -> Array:
+            driver = self._threads.drivers[stage]
+            driver.run("clear")
+            driver.listen(("forward", "backward"), len(slices))
+            executor = Executor(partial(start_pass, stage), transport)
+            executor.run(lists[stage], self._threads.feeders.get(stage))
+            return driver.run("report")
 
-    def _submit(
-        self,
-        parts: Sequence[tuple[Batch, Array]],
-        seed: int,
-        index: int,
-        kind: Kind,
-        micro_batch: int,
-        sent: Array | None,
-    ) -> None:
-        """`parts` are the micro-batches, each with its targets' weights."""
-        message = sent
-        is_first, is_last = (self._replicated or index == end for end in (0, len(self._images) - 1))
-        if kind is Kind.FORWARD and (is_first or is_last):
-            part, weights = parts[micro_batch]
-            message = self._images[index].blank_message("forward")
-            if is_first:
-                for name, placement in self._ports.training_inputs.items():
-                    put_samples(message, placement, part.inputs[name])
-                if port := self._manifest.batchnorm:
-                    window(message, port.shares)[: len(part)] = 1 / len(part)
-            elif sent is not None:
-                message[: len(sent)] = sent
-            if is_last:
-                put_samples(message, self._ports.targets, part.targets)
-                put_samples(message, self._ports.target_weights, weights)
-                window(message, self._ports.target_weights)[len(part) :] = 0
-        self._threads.drivers[index].submit(kind.value, message, micro_batch, seed)
+        reports = self._threads.run(run_stage)
+        return Report(sum(float(report[0]) for report in reports), _non_finite_stages(reports))
+
+    def _with_data(
+        self, stage: int, forward: Action, received: Array | None, micro_batch: _MicroBatch
+    ) -> Array | None:
+        """A forward pass's message. At the two ends of the model, the host adds to it."""
+        is_first, is_last = forward.run == 0, forward.run == len(self._placement.runs) - 1
+        if not is_first and not is_last:
+            return received
+        samples, ports = micro_batch.samples, self.manifest.ports
+        message = self._images[stage].blank_message("forward")
+        if received is not None:
+            message[: len(received)] = received
+        if is_first:
+            for name, layout in ports.training_inputs.items():
+                put_samples(message, layout, samples.inputs[name])
+            if self.manifest.batchnorm:
+                window(message, self.manifest.batchnorm.shares)[: len(samples)] = 1 / len(samples)
+        if is_last:
+            put_samples(message, ports.targets, samples.targets)
+            put_samples(message, ports.target_weights, micro_batch.target_weights)
+            window(message, ports.target_weights)[len(samples) :] = 0  # padding does not count
+        return message
 
     def step_optimizer(self, lr: float, weight_decay: float, step: int) -> list[int]:
-        return self.update(OPTIMIZERS[self._manifest.optimizer].scalars(lr, weight_decay, step))
+        return self.update(self._optimizer.scalars(lr, weight_decay, step))
 
     def update(self, scalars: Sequence[float]) -> list[int]:
-        """Returns the stages in which the update overflowed."""
+        """Updates with the optimizer's scalars. Returns the stages in which that overflowed."""
 
-        def message(index: int) -> Array:
-            values = self._images[index].blank_message("update")
+        def message(stage: int) -> Array:
+            values = self._images[stage].blank_message("update")
             values[: len(scalars)] = scalars
             return values
 
-        overflowed = _flagged(self._each("update", message))
-        self._merge_statistics(self._ran)
+        overflowed = _non_finite_stages(self._on_all("update", message))
+        self._merge_statistics(self._last_run)
         return overflowed
 
     def infer(self, inputs: Tensors) -> Prediction:
-        self._each("clear")
-        return Prediction(self.predict(inputs), _flagged(self._each("report")))
+        self._on_all("clear")
+        return Prediction(self.predict(inputs), _non_finite_stages(self._on_all("report")))
 
     def predict(self, inputs: Tensors) -> Array:
-        total, placement = len(next(iter(inputs.values()))), self._ports.prediction
-        last = 0 if self._replicated else len(self._images) - 1
-        runs = micro_batches_in(total, self.samples)
-        none = np.empty((0, *placement.shape[1:]), np.float32)
+        """The outputs of `infer`, without its check for infinity and NaN."""
+        total = len(next(iter(inputs.values())))
+        slices = micro_batches_in(total, self.samples)
+        outputs = [self._no_outputs()]
+        for first in range(0, len(slices), self._per_round):
+            taken = slices[first : first + self._per_round]
+            parts = [{name: x[own] for name, x in inputs.items()} for own in taken]
+            lists = self._placement.prediction_lists(range(len(parts)))
+            outputs += self._threads.run(partial(self._predict_in_stage, parts, lists))
+        return np.concatenate(outputs)[:total]
 
-        def submit(index: int, _: Kind, micro_batch: int, message: Array | None) -> None:
-            stage = self._threads.drivers[index]
-            if index == 0:
-                message = self._images[0].blank_message("predict")
-                for name, place in self._ports.prediction_inputs.items():
-                    put_samples(message, place, inputs[name][runs[micro_batch]])
-            slot = micro_batch % self._per_round if stage.manifest.receivers else 0
-            stage.submit("predict", message, slot)
+    def _no_outputs(self) -> Array:
+        return np.empty((0, *self.manifest.ports.prediction.shape[1:]), np.float32)
 
-        def run(passes: list[Action], index: int, links: Links) -> Array:
-            stage, outputs = self._threads.drivers[index], [none]
+    def _predict_in_stage(
+        self,
+        micro_batches: Sequence[Tensors],
+        lists: Sequence[Sequence[Action]],
+        stage: int,
+        transport: Transport[Array],
+    ) -> Array:
+        """One stage's share of a round. Only the stage with the last layer has outputs."""
+        driver, ports = self._threads.drivers[stage], self.manifest.ports
+        outputs = [self._no_outputs()]
 
-            def collect() -> Array:
-                result = stage.collect()
-                if index == last:
-                    outputs.append(window(result, placement))
-                return result
+        def collect_output() -> Array:
+            result = driver.collect()
+            outputs.append(window(result, ports.prediction))
+            return result
 
-            actions = list(with_transfers(passes, index, last + 1)) if index <= last else []
-            stage.listen(("predict",), len(passes))
-            Walk(index, links, partial(submit, index), collect).run(
-                actions, self._threads.feeders.get(index)
+        def start_pass(action: Action, message: Array | None) -> Pending[Array]:
+            if action.run == 0:
+                message = self._images[stage].blank_message("predict")
+                for name, layout in ports.prediction_inputs.items():
+                    put_samples(message, layout, micro_batches[action.micro_batch][name])
+            # A kernel has a row for each micro-batch only if a receiver stores them side by side.
+            driver.submit(
+                "predict", message, action.micro_batch if driver.manifest.receivers else 0
             )
-            return np.concatenate(outputs)
+            return collect_output if action.run == len(self._placement.runs) - 1 else driver.collect
 
-        passes = [Action(Kind.FORWARD, m) for m in range(len(runs))]
-        starts = range(0, len(passes), self._per_round)
-        rounds = (
-            self._threads.run(partial(run, passes[at : at + self._per_round])) for at in starts
-        )
-        return np.concatenate([none, *(results[last] for results in rounds)])[:total]
+        driver.listen(("predict",), len(micro_batches))
+        Executor(start_pass, transport).run(lists[stage], self._threads.feeders.get(stage))
+        return np.concatenate(outputs)
+
+    def events(self) -> list[Event]:
+        drivers = self._threads.drivers
+        logs = self._threads.run(lambda stage, _: _logged_times(drivers[stage], self._step_start))
+        return [event for stage, log in enumerate(logs) for event in self._events_of(stage, log)]
+
+    def _events_of(self, stage: int, log: Array) -> Iterator[Event]:
+        relayed: dict[tuple[str, int], list[Action]] = {}  # each pass's transfers through the host
+        for x in self._actions[stage]:
+            if x.kind in TRANSFERS and transfer_edge(stage, x) in self._relayed:
+                relayed.setdefault((PASS_OF[x.kind], x.micro_batch), []).append(x)
+        for row, logged in zip(self.manifest.stages[stage].actions, log.tolist(), strict=True):
+            times = Times(*logged)
+            if np.isnan(times.started) or row.name == "predict":
+                continue
+            micro_batch = row.micro_batch if row.name in COMPUTE else None
+            yield (call := Event(row.name, micro_batch, stage, None, times.started, times.finished))
+            # Only a board spends time on copying its messages.
+            if row.name in CONTENTS and times.offered < times.started:
+                transfers = relayed.get((row.name, row.micro_batch), [])
+                yield from _copy_events(call, times, transfers, has_input=row.values_in > 0)
 
 
-_MESSAGES = {"forward": ("activation", 1), "backward": ("gradient", -1)}  # and their direction
-
-
-def logged_times(driver: StageDriver, start: float) -> Array:
-    """For each row of the action table, its Times from `start`; NaN if it has not run since."""
+def _logged_times(driver: StageDriver, start: float) -> Array:
+    """For each row of the action table, its Times since `start`, or NaN if it has not run since."""
     never = Times(*[np.nan] * len(Times._fields))
-    times: Array = np.array([driver.log.get(action, never) for action in driver.manifest.actions])
+    times: Array = np.array([driver.log.get(row, never) for row in driver.manifest.actions])
     times -= start
     times[times[:, -1] < 0] = np.nan
     return times
 
 
-def measured_events(manifest: Manifest, logs: Sequence[Array], replicated: bool) -> list[Event]:
-    events = []
-    for index, (stage, log) in enumerate(zip(manifest.stages, logs, strict=True)):
-        others = () if replicated else range(len(manifest.stages))
-        relayed = set(others) - {receiver.sender for receiver in stage.receivers}
-        for action, row in zip(stage.actions, log.tolist(), strict=True):
-            times = Times(*row)
-            if np.isnan(times.started) or action.name == "predict":
-                continue
-            micro_batch = action.micro_batch if action.name in PASSES else None
-            events.append(Event(action.name, micro_batch, index, None, *times[2:4]))
-            if action.name in _MESSAGES and times.offered < times.started:  # a board
-                events += _transfers(events[-1], times, relayed, action.values_in > 0)
-    return events
-
-
-def _transfers(call: Event, times: Times, relayed: set[int], takes: bool) -> Iterator[Event]:
-    """A message through the host is two hops: down from one board, and up to the next."""
-    name, direction = _MESSAGES[call.name]
-    sender, receiver = call.stage - direction, call.stage + direction
-    if takes:
-        name_in, source = (name, sender) if sender in relayed else ("input", HOST)
-        yield Event(name_in, call.micro_batch, call.stage, source, times.offered, times.uploaded)
-    if receiver in relayed:
-        yield Event(name, call.micro_batch, receiver, call.stage, times.finished, times.downloaded)
+def _copy_events(
+    call: Event, times: Times, transfers: Sequence[Action], has_input: bool
+) -> Iterator[Event]:
+    """A pass's upload and download. A relayed message shows twice: once from each board."""
+    content, micro_batch, stage = CONTENTS[call.name], call.micro_batch, call.stage
+    sender = next((x.peer for x in transfers if x.kind in RECEIVES), HOST)
+    if has_input:
+        name = "input" if sender == HOST else content
+        yield Event(name, micro_batch, stage, sender, times.offered, times.uploaded)
+    for send in (x for x in transfers if x.kind not in RECEIVES):
+        yield Event(content, micro_batch, send.peer, stage, times.finished, times.downloaded)

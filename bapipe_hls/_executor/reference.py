@@ -5,25 +5,29 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bapipe_hls._executor.executor import QueueLink
+from bapipe_hls._executor.links import QueueLink
+from bapipe_hls._fpga.isa import Awaits, Place
 from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._ir.interpreter import numbers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
 from bapipe_hls._ir.views import Buffer
+from bapipe_hls._schedules.actions import Edge
 from bapipe_host.manifest import Manifest, Receiver
 from bapipe_host.packing import Array
 
 Observations = Mapping[int, Mapping[Buffer, Array]]  # the kernel's buffers, by micro-batch
-_SIDES = {"kActivations": -1, "kGradients": 1, "kPreviousStage": -1, "kNextStage": 1}
+# A kernel's stream ports lead to its two neighbours: how far along each port's other end lies.
+_SENDERS = {Awaits.ACTIVATIONS: -1, Awaits.GRADIENTS: 1}
+_RECEIVERS = {Place.PREVIOUS_STAGE: -1, Place.NEXT_STAGE: 1}
 _NOTHING = np.zeros(0, np.float32)
 
 
 class ReferenceDevice:
-    """With `exact` it computes in float64; otherwise it rounds as the kernel does.
+    """With `exact` it computes in float64, and otherwise it rounds as the kernel does.
 
-    It shares no addresses with the kernel but those that messages expose.
+    It knows none of the kernel's addresses, except the positions of tensors in messages.
     """
 
     def __init__(
@@ -31,7 +35,7 @@ class ReferenceDevice:
         program: Program,
         manifest: Manifest,
         index: int,
-        links: Mapping[tuple[int, int], QueueLink],
+        links: Mapping[Edge, QueueLink],
         exact: bool,
         observations: Observations,
     ) -> None:
@@ -65,13 +69,13 @@ class ReferenceDevice:
             network.tier.bf16,
         )
         self.streamed_in = self.streamed_out = _NOTHING
-        if side := _SIDES.get(mail.awaits):
+        if side := _SENDERS.get(mail.awaits):
             self.streamed_in = self._links[self._index + side, self._index].receive()
         self._unpack(mail.inbox, self.streamed_in, interpreter)
         self._unpack(mail.from_host, incoming, interpreter)
         interpreter.run(self._layout.routines[name].primitives)
         result = self._packed(mail.out, interpreter)
-        if side := _SIDES.get(mail.out.place):
+        if side := _RECEIVERS.get(mail.out.place):
             self.streamed_out = result
             self._links[self._index, self._index + side].send(result)
         else:
@@ -87,11 +91,11 @@ class ReferenceDevice:
             interpreter.buffer(buffer)[:] = numbers.from_halves(own) if buffer in tier.bf16 else own
 
     def _packed(self, message: Message, interpreter: Interpreter) -> Array:
-        halved, parts = self._layout.network.tier.bf16, [_NOTHING]
+        bf16, parts = self._layout.network.tier.bf16, [_NOTHING]
         with np.errstate(over="ignore"):
             for buffer in message.stand_ins:
                 values = interpreter.buffer(buffer).astype(np.float32)
-                parts.append(numbers.as_halves(values) if buffer in halved else values)
+                parts.append(numbers.as_halves(values) if buffer in bf16 else values)
         return np.concatenate(parts)
 
 
@@ -101,6 +105,7 @@ def reference_devices(
     exact: bool,
     observations: Observations | None = None,
 ) -> list[ReferenceDevice]:
+    """A device for each stage. Queues stand in for the stream links between them."""
     stages = enumerate(manifest.stages)
     links = {(x.sender, index): QueueLink() for index, stage in stages for x in stage.receivers}
     return [

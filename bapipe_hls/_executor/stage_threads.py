@@ -1,4 +1,4 @@
-"""Runs a task for every stage at once, on threads here and in the other processes of the run."""
+"""Runs a task for every stage at once, on threads here and in the run's other processes."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from bapipe_hls._errors import RunError
-from bapipe_hls._executor.executor import Link, Links, QueueLink
+from bapipe_hls._executor.executor import Transport
+from bapipe_hls._executor.links import HostTransport, Link, QueueLink
 from bapipe_hls._executor.peers import Peers
 from bapipe_hls._executor.task_thread import TaskThread
+from bapipe_hls._schedules.actions import Edge
 from bapipe_host.board import SLICE_SECONDS
 from bapipe_host.manifest import Manifest, StageManifest
 from bapipe_host.packing import Array
 from bapipe_host.stage import Device, DeviceError, LinkClosedError, QueuedDevice, StageDriver
 
-Task = Callable[[int, Links], Array]
-Place = Device | QueuedDevice | int  # a stage's device, or the rank of the process that has it
+Task = Callable[[int, Transport[Array]], Array]  # given a stage, and its way to its peers
+DeviceOrRank = Device | QueuedDevice | int  # a stage's device, or the rank that has it
 _Futures = dict[int, Future[Array]]  # by stage
-_ERROR = "error"
+_ERROR = "error"  # among the stages' results, on their way between processes
 _INTERRUPTED = (
     "An interruption has closed the links between the stages. Save a checkpoint, and load it in a "
     "new Trainer."
@@ -28,38 +30,52 @@ _INTERRUPTED = (
 
 
 def stage_name(stage: StageManifest) -> str:
+    """As errors name it, such as 'Stage 0 on u250 #0'."""
     return f"{stage.kernel.replace('_', ' ').capitalize()} on {stage.device} #{stage.board}"
 
 
 class StageThreads:
-    def __init__(self, manifest: Manifest, places: Sequence[Place], peers: Peers | None) -> None:
-        self._places, self._peers = places, peers
+    """The drivers of this process's stages, each with its thread.
+
+    `relayed` lists the edges whose messages pass through the host. Every process must give the same
+    list, since an edge's position in it is its tag.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        devices: Sequence[DeviceOrRank],
+        relayed: Sequence[Edge],
+        peers: Peers | None,
+    ) -> None:
+        self._devices, self._relayed, self._peers = devices, relayed, peers
         self.drivers = {
-            index: StageDriver(stage, place)
-            for index, (stage, place) in enumerate(zip(manifest.stages, places, strict=True))
-            if not isinstance(place, int)
+            index: StageDriver(stage, device)
+            for index, (stage, device) in enumerate(zip(manifest.stages, devices, strict=True))
+            if not isinstance(device, int)
         }
-        streams = {(x.sender, i) for i, s in enumerate(manifest.stages) for x in s.receivers}
-        edges = [(index, index + 1) for index in range(len(places) - 1)]
-        self._edges = [x for edge in edges for x in (edge, edge[::-1]) if x not in streams]
         # One worker each, so that a kernel never runs two calls at once, even after an interrupt.
         self._workers = {i: TaskThread(f"stage_{i}") for i in self.drivers}
+        # Only boards queue their calls, so only they have a feeder: see `Executor.run`.
         self.feeders = {
             i: TaskThread(f"stage_{i}_feeder")
             for i, driver in self.drivers.items()
             if driver.queues
         }
+        self._on_boards = bool(self.feeders)
         self._failure: str | None = None
 
     def close(self) -> None:
+        """Waits for the threads to end, except those that are stuck in a call to a device."""
         for index, worker in (*self._workers.items(), *self.feeders.items()):
             while not worker.ends(SLICE_SECONDS) and not self.drivers[index].stall():
                 pass
 
-    def _links(self) -> Links:
-        links: dict[tuple[int, int], Link] = {}
-        for tag, ends in enumerate(self._edges):
-            ranks = [x for x in (self._places[end] for end in ends) if isinstance(x, int)]
+    def _links(self) -> dict[Edge, Link]:
+        """A new link for each relayed edge that has an end in this process."""
+        links: dict[Edge, Link] = {}
+        for tag, ends in enumerate(self._relayed):
+            ranks = [x for x in (self._devices[end] for end in ends) if isinstance(x, int)]
             if not ranks:
                 links[ends] = QueueLink()
             elif len(ranks) == 1 and self._peers:
@@ -67,14 +83,14 @@ class StageThreads:
         return links
 
     def run(self, task: Task) -> list[Array]:
-        """Every stage's result. If one fails, the others stop waiting for it."""
+        """Returns every stage's result. If one stage fails, the others stop waiting for it."""
         if self._failure:
             raise RunError(f"The stages have stopped, so start again. {self._failure}")
         links = self._links()
         sending = [link for (sender, _), link in links.items() if sender in self.drivers]
 
         def abandon() -> None:
-            if self.feeders:  # boards cannot be taken up again in the middle of a step
+            if self._on_boards:  # they cannot resume from the middle of a step
                 self._failure = "They were interrupted."
             for link in sending:
                 link.close()
@@ -83,7 +99,7 @@ class StageThreads:
 
         def guarded(index: int) -> Array:
             try:
-                return task(index, links)
+                return task(index, HostTransport(index, links))
             except BaseException:
                 abandon()
                 raise
@@ -97,25 +113,27 @@ class StageThreads:
         try:
             results = self._results(futures, sending)
         except RunError as error:
-            self._failure = str(error) if self.feeders else None
+            self._failure = str(error) if self._on_boards else None
             raise
         if interrupt:
             raise interrupt
         return results
 
     def _wait(self, futures: _Futures, abandon: Callable[[], None]) -> KeyboardInterrupt | None:
-        """After one Ctrl-C boards still finish, so that their weights can be saved."""
+        """Boards still finish after one Ctrl-C, so that their weights can be saved. The
+        interrupt is then returned, to be raised afterwards."""
         try:
             self._watch(futures, abandon)
         except KeyboardInterrupt as interrupt:
-            if not self.feeders:
+            if not self._on_boards:
                 raise
             self._watch(futures, abandon)
             return interrupt
         return None
 
     def _watch(self, futures: _Futures, abandon: Callable[[], None]) -> None:
-        """A stage whose driver does not return cannot report that, so this does it instead."""
+        """Waits for the stages, and fails any that is stuck in a call to its device, since that
+        stage's own thread cannot."""
         while wait(futures.values(), SLICE_SECONDS).not_done:
             for index, driver in self.drivers.items():
                 if stall := driver.stall():
@@ -133,17 +151,18 @@ class StageThreads:
             except LinkClosedError:
                 continue
         if self._peers:
-            results, faults = _shared(self._peers, results, faults)
-        if faults or len(results) < len(self._places):
+            results, faults = _gathered(self._peers, results, faults)
+        if faults or len(results) < len(self._devices):
             raise RunError("\n".join(faults) or _INTERRUPTED)
         for link in sending:
             link.flush()
-        return [results[str(index)] for index in range(len(self._places))]
+        return [results[str(index)] for index in range(len(self._devices))]
 
 
-def _shared(
+def _gathered(
     peers: Peers, results: dict[str, Array], faults: list[str]
 ) -> tuple[dict[str, Array], list[str]]:
+    """The results and the faults of all processes."""
     own = io.BytesIO()
     arrays: dict[str, Any] = {**results, _ERROR: np.array(faults, str)}
     np.savez(own, **arrays)

@@ -30,11 +30,11 @@ class TaskThread:
         return future
 
     def close(self) -> None:
-        """Lets it go once its tasks are done."""
+        """Lets the thread end once its tasks are done."""
         self._dismiss()
 
     def ends(self, seconds: float) -> bool:
-        """Closes it, and waits that long for it."""
+        """Closes the thread, and returns whether it has ended within that time."""
         self.close()
         self._thread.join(seconds)
         return not self._thread.is_alive()

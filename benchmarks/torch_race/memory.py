@@ -6,18 +6,18 @@ from contextlib import ExitStack
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.backend import TorchBackend
 from bapipe_hls._backends.torch.profiling.gauges import MemoryTracker
-from bapipe_hls._backends.torch.runner import Runner
+from bapipe_hls._backends.torch.worker import Worker
 
 _following: list[tuple[MemoryTracker, ExitStack]] = []  # in each rank, between the two calls
 
 
-def _start(runner: Runner) -> None:
-    memory, stack = MemoryTracker(runner._stage.device), ExitStack()
+def _start(worker: Worker) -> None:
+    memory, stack = MemoryTracker(worker.device), ExitStack()
     stack.enter_context(memory.tracking())
     _following.append((memory, stack))
 
 
-def _stop(_: Runner) -> int:
+def _stop(_: Worker) -> int:
     memory, stack = _following.pop()
     with stack:
         memory.mark()

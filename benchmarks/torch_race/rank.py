@@ -18,6 +18,7 @@ from torch import distributed
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.profiling.profiler import measure
 from bapipe_hls._planner.gpu.measured import write_measurements
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._planner.subjects import graph_for
 from bapipe_hls._recipe.recipe import Recipe
@@ -84,7 +85,9 @@ def _planned(
 
 def _predicted_now(path: Path, design: ProfiledDesign) -> float:
     """The same plan's step by a new profile, since a shared machine's speed drifts."""
-    fresh = _planned(path, [design.micro_batches], 1, stages=2, split_layers=False)._arrangement
+    fresh = contents_of(
+        _planned(path, [design.micro_batches], 1, stages=2, split_layers=False)
+    ).execution
     assert isinstance(fresh, ProfiledDesign)
     profile = fresh.profile.split(design.splits) if design.splits else fresh.profile
     assert [node.name for node in profile.nodes] == design.layer_names
@@ -97,7 +100,7 @@ def compete(path: Path, rounds: int) -> dict[str, Any]:
     for kind in baselines.PIPELINES:
         entries |= _pipelines(case, kind)
     plan = _planned(path)
-    design, predicted = plan._arrangement, bp.simulate(plan)
+    design, predicted = contents_of(plan).execution, bp.simulate(plan)
     assert isinstance(design, ProfiledDesign)
     sizes = " + ".join(str(len(stage.layers)) for stage in predicted.stages)
     with bp.Trainer(plan, lr=baselines.RATE) as trainer:

@@ -12,6 +12,7 @@ from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._cli.training import Settings, run_training
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
+from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._schedules.trace import chrome_trace
 from bapipe_hls._training import kernel_backends
 from bapipe_hls._training.checkpoint import read_checkpoint
@@ -32,7 +33,7 @@ def demo_plan(demo, folder, **options):
 
 
 def manifest_of_file(plan_file):
-    design = bp.load_plan(plan_file)._design
+    design = design_of(bp.load_plan(plan_file))
     return manifest_of(design, kernel_sources(design))
 
 
@@ -51,7 +52,7 @@ def train_arguments(demo, folder, backend, steps=STEPS):
 def trained(demo, folder, backend, steps=STEPS, **settings):
     """In this process. Returns the trained file, the last loss and the accuracy."""
     plan = bp.load_plan(folder / "plan.json")
-    data = read_data(demo / "data.npz", plan._graph, "cross-entropy", print)
+    data = read_data(demo / "data.npz", contents_of(plan).graph, "cross-entropy", print)
     settings = Settings(RATE, steps=steps, backend=backend, build=folder / "rig", **settings)
     result = run_training(plan, settings, data, data, folder / "here.onnx")
     assert (folder / "here.onnx").read_bytes() != (demo / "model.onnx").read_bytes()
@@ -114,7 +115,7 @@ def spans(path):
 
 def assert_traced(folder, plan_file):
     """The folder's trace.json has the simulator's spans, in an order that can have happened."""
-    events = bp.load_plan(plan_file)._arrangement.events
+    events = contents_of(bp.load_plan(plan_file)).execution.events
     (folder / "modelled.json").write_text(chrome_trace(events))
     measured = spans(folder / "trace.json")
     assert json.loads((folder / "trace.json").read_text())["otherData"]["source"] == "measured"

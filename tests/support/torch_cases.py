@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES
 from support import models, sequences
 from support.autograd import assert_match, random_data
 from support.designs import even_cuts
@@ -33,8 +33,8 @@ def exported_case(name, folder):
 def plans_for(model, ranks, **options):
     """Under every schedule, and with every second stage recomputing."""
     cuts = even_cuts(model, ranks)
-    for name, schedule in SCHEDULES.items():
-        shares = SHARES[ranks] if schedule.replicates else ()
+    for name in SCHEDULE_NAMES:
+        shares = SHARES[ranks] if name == DATA_PARALLEL else ()
         yield torch_plan(model, BATCH, SAMPLES, () if shares else cuts, name, shares, **options)
     yield torch_plan(model, BATCH, SAMPLES, cuts, recomputes=range(0, ranks, 2), **options)
 

@@ -18,11 +18,11 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.gpu.measured import with_measurements
 from bapipe_hls._planner.gpu.roofline import estimated
-from bapipe_hls._planner.plan import Plan
+from bapipe_hls._planner.plan import Plan, contents_of
 from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import schedule_named
 from bapipe_hls._training.data import checked_batch
 
 
@@ -70,26 +70,35 @@ def torch_plan(
     profile = (with_measurements(profile, runs) if runs else profile).split(splits or {})
     profile = profile.reordered(order) if order else profile
     ranges = [range(*ends) for ends in pairwise([0, *cuts, len(profile.nodes)])]
-    always = SCHEDULES[schedule].recomputes == "always"
+    order_of_passes = schedule_named(schedule)
+    always = order_of_passes.recomputes == "always"
     stages = [
         Stage(site, ranges[0], share=shares[i])
         if shares
         else Stage(site, ranges[i], recomputes=always or i in recomputes)
         for i, site in enumerate(cluster.sites)
     ]
-    return Plan(model, graph, ProfiledDesign(cluster, schedule, tuple(stages), profile, recipe))
+    return Plan(
+        model, graph, ProfiledDesign(cluster, order_of_passes.name, tuple(stages), profile, recipe)
+    )
 
 
 @contextmanager
 def on_torch(plan, **options):
     with closing(TorchBackend(plan, Options(**options))) as backend:
-        backend.load(plan._graph.values())
+        backend.load(contents_of(plan).graph.values())
         yield backend
 
 
 def torch_gradients(backend, plan, x, y, seed=0):
     report = backend.accumulate(
-        checked_batch(plan._graph, LOSSES[plan._arrangement.recipe.loss](plan._graph), x, y), seed
+        checked_batch(
+            contents_of(plan).graph,
+            LOSSES[contents_of(plan).execution.recipe.loss](contents_of(plan).graph),
+            x,
+            y,
+        ),
+        seed,
     )
     assert not report.non_finite_stages
     return report.loss, backend.gradients()

@@ -11,13 +11,13 @@ from bapipe_hls._backends.boards.opening import START_SECONDS, opening
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.peers import Rank
-from bapipe_hls._executor.stage_threads import Place, stage_name
+from bapipe_hls._executor.stage_threads import DeviceOrRank, stage_name
 from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_host.board import SLICE_SECONDS, BoardStage, slices
 from bapipe_host.manifest import Manifest
 from bapipe_host.stage import DeviceError
 from bapipe_host.xclbin import Xclbin
-from bapipe_host.xrt import Card, reset_advice
+from bapipe_host.xrt import Card, reset_advice, skip_destructors_at_exit
 
 _ADDRESS = re.compile(r"\d{1,4}|([0-9a-f]{4}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.I | re.ASCII)
 
@@ -60,11 +60,15 @@ def _addresses(cluster: Cluster, owners: dict[int, int], rank: Rank) -> dict[int
 def _programmed(address: str, xclbin: Xclbin, seconds: float) -> Card:
     """Programs a card on another thread, since XRT's call has no time-out and ignores Ctrl-C."""
     card = TaskThread("programming").submit(partial(Card, address, xclbin))
-    if not any(wait([card], SLICE_SECONDS).done for _ in slices(seconds)):
-        raise DeviceError(
-            f"XRT did not program the card with {xclbin.path} within {seconds:.3g} s. "
-            f"{reset_advice(address)}, or restart its host."
-        )
+    try:
+        if not any(wait([card], SLICE_SECONDS).done for _ in slices(seconds)):
+            raise DeviceError(
+                f"XRT did not program the card with {xclbin.path} within {seconds:.3g} s. "
+                f"{reset_advice(address)}, or restart its host."
+            )
+    except (DeviceError, KeyboardInterrupt):
+        skip_destructors_at_exit()  # they would free what that thread is still using
+        raise
     return card.result()
 
 
@@ -75,7 +79,7 @@ def open_cards(
     seconds: float,
     rank: Rank,
     held: ExitStack,
-) -> list[Place]:
+) -> list[DeviceOrRank]:
     """Programs this process's cards. Returns each stage's device, or the rank that has it.
 
     `held` is given all that must be closed afterwards.

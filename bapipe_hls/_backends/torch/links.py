@@ -1,97 +1,143 @@
-"""A stage's messages to and from its neighbours. Each is one flat float32 tensor."""
+"""A stage's messages to and from its peers. Each travels as one flat float32 tensor."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
 from bapipe_hls._backends.torch.ranks.context import RankContext
-from bapipe_hls._backends.torch.spec import Crossing
+from bapipe_hls._backends.torch.spec import Activation, PlanSpec
 from bapipe_hls._backends.torch.stage import Tensors
 from bapipe_hls._executor.task_thread import TaskThread
-from bapipe_hls._schedules.actions import Kind
-from bapipe_hls._schedules.validator import Edge, edge_of, group_of
+from bapipe_hls._schedules.actions import PASS_OF, TRANSFERS, Action, Edge, Kind
+from bapipe_hls._schedules.validator import group_of
 
 _IMAGE_AXES = 5  # samples, images, channels, rows and columns
 
 
 def edge_groups(
-    context: RankContext, stages: int, wire: torch.device
+    context: RankContext, edges: Iterable[Edge], device: torch.device
 ) -> dict[Edge, distributed.ProcessGroup]:
-    """NCCL connects at a group's first transfer and blocks until the other end does, so all ranks
-    make those here, in one order."""
-    groups, own, probe = {}, context.rank.number, torch.zeros(1, device=wire)
-    for edge in (ends for pair in pairwise(range(stages)) for ends in (pair, pair[::-1])):
-        groups[edge] = context.process_group(group_of(edge), edge, nccl=wire.type == "cuda")
-        if own == edge[0]:
-            distributed.send(probe, edge[1], groups[edge])
-        elif own == edge[1]:
-            distributed.recv(probe, edge[0], groups[edge])
+    """A connected process group for each edge. Every rank must call this with the same edges.
+
+    NCCL connects at a group's first transfer, and blocks until the other end does. So those first
+    transfers are made here, in the same order on all ranks.
+    """
+    groups, own, probe = {}, context.rank.number, torch.zeros(1, device=device)
+    for edge in edges:
+        sender, receiver = edge
+        groups[edge] = context.process_group(group_of(edge), edge, nccl=device.type == "cuda")
+        if own == sender:
+            distributed.send(probe, receiver, groups[edge])
+        elif own == receiver:
+            distributed.recv(probe, sender, groups[edge])
         probe.item()
     return groups
 
 
-def _finish(works: list[distributed.Work]) -> None:
+class _Receive(NamedTuple):
+    work: distributed.Work | None  # None for an empty message, which is never sent
+    message: Tensor
+
+
+class _GlooSend(NamedTuple):
+    """Keeps the message alive, so that the stage's own thread frees it: torch's profiler sees no
+    other thread's memory."""
+
+    done: Future[None]
+    work: distributed.Work
+    message: Tensor
+
+
+def _wait_and_forget(works: list[distributed.Work]) -> None:
     works.pop().wait()
 
 
 class Links:
-    """On NCCL no call here makes the host wait: a wait only orders the GPU's streams."""
+    """The stage's `Transport`. On NCCL nothing here makes the host wait, since a wait only orders
+    the GPU's streams."""
 
-    def __init__(self, context: RankContext, stages: int, device: torch.device, nccl: bool) -> None:
+    def __init__(
+        self, context: RankContext, spec: PlanSpec, device: torch.device, nccl: bool
+    ) -> None:
         self._stage, self._device = context.rank.number, device
-        self._wire = device if nccl else torch.device("cpu")
-        self._groups = edge_groups(context, stages, self._wire)
-        self._posted: dict[Kind, tuple[distributed.Work | None, Tensor]] = {}
-        self._last_sent: dict[Kind, distributed.Work] = {}
-        # Gloo says that a send has ended only to a thread that waits for it.
-        self._lanes: dict[Kind, TaskThread] = defaultdict(partial(TaskThread, "sending"))
-        # The stage's own thread lets go of each message, as torch's profiler sees no other.
-        self._leaving: list[tuple[Future[None], distributed.Work, Tensor]] = []
+        self._message_device = device if nccl else torch.device("cpu")
+        edges = [(a, b) for a, b in spec.placement.edges if a != b]
+        self._groups = edge_groups(context, edges, self._message_device)
+        self._inputs = [spec.net.live_at(layers.start) for layers in spec.runs]
+        self._sizes: Sequence[int] = ()
+        self._one_at_a_time = False
+        self._own: deque[Tensors] = deque()  # between two runs in this stage
+        # These go by peer.
+        self._posted: dict[int, _Receive] = {}
+        self._last_nccl_send: dict[int, distributed.Work] = {}
+        # Gloo tells that a send has ended only to a thread that waits for it.
+        self._waiters: dict[int, TaskThread] = defaultdict(partial(TaskThread, "sending"))
+        self._gloo_sends: list[_GlooSend] = []
 
-    def send(self, kind: Kind, contents: Sequence[Crossing], tensors: Tensors) -> None:
-        if not contents:
+    def start(self, sizes: Sequence[int], one_at_a_time: bool) -> None:
+        """Begins a batch whose micro-batches have those numbers of samples. If `one_at_a_time`,
+        each send first waits for those before it."""
+        self._sizes, self._one_at_a_time = sizes, one_at_a_time
+
+    def _contents(self, transfer: Action) -> list[Activation]:
+        """A message crosses the cut before the later of its two runs."""
+        live = self._inputs[max(transfer.run, transfer.run + TRANSFERS[transfer.kind])]
+        return [x for x in live if x.has_gradient or PASS_OF[transfer.kind] is Kind.FORWARD]
+
+    def send(self, action: Action, message: Tensors) -> None:
+        if action.peer == self._stage:
+            self._own.append(message)
             return
-        flat, edge = [self._flat(tensors[x.name]) for x in contents], edge_of(self._stage, kind)
-        message = (torch.cat(flat) if len(flat) > 1 else flat[0].contiguous()).to(self._wire)
-        work = distributed.isend(message, edge[1], self._groups[edge])
+        if self._one_at_a_time:
+            self.flush()
+        if not (parts := [self._flat(message[x.name]) for x in self._contents(action)]):
+            return
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        flat = flat.to(self._message_device)
+        work = distributed.isend(flat, action.peer, self._groups[self._stage, action.peer])
         assert work
-        if self._wire.type == "cuda":  # the allocator keeps the message until its stream is done
-            self._last_sent[kind] = work
+        if flat.is_cuda:  # the allocator keeps the message until its stream is done
+            self._last_nccl_send[action.peer] = work
         else:
-            sent = self._lanes[kind].submit(partial(_finish, [work]))
-            self._leaving.append((sent, work, message))
-        self._drop_sent()
+            done = self._waiters[action.peer].submit(partial(_wait_and_forget, [work]))
+            self._gloo_sends.append(_GlooSend(done, work, flat))
+        self._free_sent()
 
-    def _drop_sent(self) -> None:
-        self._leaving = [x for x in self._leaving if not x[0].done() or x[0].exception()]
+    def _free_sent(self) -> None:
+        """A send that has failed stays, so that `flush` raises its error."""
+        self._gloo_sends = [x for x in self._gloo_sends if not x.done.done() or x.done.exception()]
 
-    def post(self, kind: Kind, contents: Sequence[Crossing], samples: int) -> None:
-        size, edge = sum(math.prod(x.shape(samples)) for x in contents), edge_of(self._stage, kind)
-        message = torch.empty(size, device=self._wire)
-        work = distributed.irecv(message, edge[0], self._groups[edge]) if size else None
-        self._posted[kind] = work, message
+    def post(self, action: Action) -> None:
+        """Starts the receive that `action` will later wait for."""
+        if action.peer == self._stage:
+            return
+        samples, group = self._sizes[action.micro_batch], self._groups[action.peer, self._stage]
+        size = sum(math.prod(x.shape(samples)) for x in self._contents(action))
+        message = torch.empty(size, device=self._message_device)
+        work = distributed.irecv(message, action.peer, group) if size else None
+        self._posted[action.peer] = _Receive(work, message)
 
-    def receive(self, kind: Kind, contents: Sequence[Crossing], samples: int) -> Tensors:
-        work, message = self._posted.pop(kind)
+    def receive(self, action: Action) -> Tensors:
+        if action.peer == self._stage:
+            return self._own.popleft()
+        work, message = self._posted.pop(action.peer)
         if work is None:
             return {}
         work.wait()
-        self._drop_sent()
-        pieces = message.to(self._device).split_with_sizes(
-            [math.prod(x.shape(samples)) for x in contents]
-        )
-        pairs = zip(contents, pieces, strict=True)
-        return {x.name: self._shaped(piece, x.shape(samples)) for x, piece in pairs}
+        self._free_sent()
+        shapes = {x.name: x.shape(self._sizes[action.micro_batch]) for x in self._contents(action)}
+        parts = message.to(self._device).split_with_sizes(list(map(math.prod, shapes.values())))
+        return {x: self._shaped(part, shapes[x]) for x, part in zip(shapes, parts, strict=True)}
 
     def _channels_last(self, axes: int) -> bool:
         """Images travel in the order that a CPU's convolutions leave them in."""
-        return axes == _IMAGE_AXES and self._wire.type == "cpu"
+        return axes == _IMAGE_AXES and self._message_device.type == "cpu"
 
     def _flat(self, x: Tensor) -> Tensor:
         return (x.movedim(2, -1) if self._channels_last(x.ndim) else x).reshape(-1)
@@ -102,11 +148,12 @@ class Links:
         return flat.view(*shape)
 
     def flush(self) -> None:
-        while self._last_sent:
-            self._last_sent.popitem()[1].wait()
-        while self._leaving:
-            self._leaving.pop(0)[0].result()
+        """Waits for all sends."""
+        while self._last_nccl_send:
+            self._last_nccl_send.popitem()[1].wait()
+        while self._gloo_sends:
+            self._gloo_sends.pop(0).done.result()
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.close()
+        for thread in self._waiters.values():
+            thread.close()

@@ -20,18 +20,18 @@ from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.actions import Action
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.validator import check_nccl_order
 
-_FLAT = (*PREDICATES, "Detach", "NonZero", "Truncate", "WholeDiv")  # they pass no gradient back
+_NO_GRADIENT = (*PREDICATES, "Detach", "NonZero", "Truncate", "WholeDiv")
 
 
-class Crossing(NamedTuple):
-    """An activation, as both ends of a cut know it."""
+class Activation(NamedTuple):
+    """A tensor between layers, as the runs on both sides of a cut know it."""
 
     name: str
     sample_shape: Shape
-    per_sample: bool  # or else it comes from weights alone
+    per_sample: bool  # False if it is computed from weights alone
     has_gradient: bool
 
     def shape(self, samples: int) -> Shape:
@@ -48,8 +48,8 @@ class NetSpec:
     output: Port
     roles: Mapping[str, Role]
     literals: Mapping[Weight, float]  # operands that are one number, which no user can change
-    momenta: Mapping[str, float]  # of the statistics that training moves
-    trackings: Mapping[str, Tracking]  # of the layers that move them
+    momenta: Mapping[str, float]  # of the running statistics that training updates
+    trackings: Mapping[str, Tracking]  # of the layers that update them
     batch_statistics: bool
     loss: Loss
     optimizer: str
@@ -60,35 +60,38 @@ class NetSpec:
 
     @cached_property
     def last_reads(self) -> dict[str, int]:
+        """For each activation, the position of the last layer that reads it."""
         reads = {x: i for i, y in enumerate(self.layers) for x in y.inputs if isinstance(x, str)}
         return reads | {self.output_name: len(self.layers)}
 
     @cached_property
-    def _activations(self) -> dict[str, tuple[int, Crossing]]:
-        """Each with the layer that makes it."""
-        made = {n: (-1, Crossing(n, port.shape, True, False)) for n, port in self.inputs.items()}
+    def _activations(self) -> dict[str, tuple[int, Activation]]:
+        """Each activation, after the position of the layer that makes it."""
+        made = {n: (-1, Activation(n, port.shape, True, False)) for n, port in self.inputs.items()}
         for position, layer in enumerate(self.layers):
             sources = [made[x][1] for x in layer.inputs if isinstance(x, str)]
             per_sample = any(x.per_sample for x in sources)
             varies = any(x.has_gradient for x in sources) or any(
                 self.trains(x) for x in layer.inputs if isinstance(x, Weight)
             )
-            is_flat = isinstance(layer.operation, ops.Map) and layer.operation.function in _FLAT
+            operation = layer.operation
+            stops = isinstance(operation, ops.Map) and operation.function in _NO_GRADIENT
             for name, shape in zip(layer.outputs, layer.shapes, strict=False):
-                made[name] = position, Crossing(name, shape, per_sample, varies and not is_flat)
+                made[name] = position, Activation(name, shape, per_sample, varies and not stops)
         return made
 
-    def crossings(self, cut: int) -> list[Crossing]:
-        """What is made before that layer and read from it on, in the order in which it travels."""
+    def live_at(self, cut: int) -> list[Activation]:
+        """The activations that are made before layer `cut` and read from it on, in the order in
+        which a message holds them."""
         return [
-            crossing
-            for name, (maker, crossing) in self._activations.items()
+            activation
+            for name, (maker, activation) in self._activations.items()
             if maker < cut <= self.last_reads.get(name, -1)
         ]
 
     @cached_property
     def shared_statistics(self) -> dict[Weight, list[int]]:
-        """The running statistics that several layers move, each with those layers' positions."""
+        """The running statistics that several layers update, each with those layers' positions."""
         calls = defaultdict(list)
         for position, layer in enumerate(self.layers):
             if layer.name in self.trackings and self.trackings[layer.name].calls > 1:
@@ -97,6 +100,7 @@ class NetSpec:
         return dict(calls)
 
     def check_batchnorm(self, samples: int) -> None:
+        """Refuses micro-batches in which a BatchNorm would see only one value a channel."""
         for layer in self.layers if self.batch_statistics else ():
             if layer.takes_statistics:
                 check_statistics(layer, samples)
@@ -128,30 +132,27 @@ def net_spec(graph: Graph, recipe: Recipe, autocast: bool) -> NetSpec:
 class PlanSpec:
     net: NetSpec
     samples: int  # in a micro-batch
-    stages: Sequence[range]  # of layers
-    actions: Sequence[Sequence[Action]]
-    replicates: bool
+    runs: Sequence[range]  # of layers
+    placement: Placement
+    actions: Sequence[Sequence[Action]]  # for each stage
 
     @property
     def digest(self) -> str:
-        """Of all that decides which messages travel, in which order and of which shapes."""
+        """Covers all that decides which messages travel, in which order and in which shapes."""
         net = self.net
-        cuts = [net.crossings(layers.start) for layers in self.stages]
+        cuts = [net.live_at(layers.start) for layers in self.runs]
         weights = net.roles, net.trackings, net.optimizer, net.autocast, net.loss
-        described = net.layers, weights, cuts, self.samples, self.stages, self.actions
+        described = net.layers, weights, cuts, self.samples, self.runs, self.placement, self.actions
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
-def plan_spec(graph: Graph, chosen: Arrangement, autocast: bool) -> PlanSpec:
-    """`graph` is as it was imported. The arrangement may split its layers, and reorder them."""
-    graph = rewrites.split(graph, chosen.splits)
+def plan_spec(graph: Graph, execution: Arrangement, autocast: bool) -> PlanSpec:
+    """`graph` is as it was imported. The plan may split its layers and reorder them."""
+    graph = rewrites.split(graph, execution.splits)
     positions = {layer.name: position for position, layer in enumerate(graph.layers)}
-    graph = rewrites.reordered(graph, [positions[name] for name in chosen.layer_names])
-    check_nccl_order(chosen.action_lists)
-    return PlanSpec(
-        net_spec(graph, chosen.recipe, autocast),
-        chosen.samples,
-        [stage.layers for stage in chosen.stages],
-        chosen.action_lists,
-        SCHEDULES[chosen.schedule].replicates,
-    )
+    graph = rewrites.reordered(graph, [positions[name] for name in execution.layer_names])
+    check_nccl_order(execution.action_lists)
+    placement = execution.placement
+    runs = [execution.stages[replicas[0].stage].layers for replicas in placement.runs]
+    net = net_spec(graph, execution.recipe, autocast)
+    return PlanSpec(net, execution.samples, runs, placement, execution.action_lists)

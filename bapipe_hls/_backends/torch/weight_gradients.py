@@ -1,4 +1,4 @@
-"""A product whose weights get their gradients after the rest of the backward pass."""
+"""Two ways for a product to take its weight gradients out of autograd's hands."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,15 +9,18 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
 
-class Deferred:
-    """It has an autograd graph of its own. So the backward pass frees all the rest, and only the
-    product's input and its output's gradient wait."""
+class DeferredProduct:
+    """A layer whose weights get their gradients in the second half of a split backward pass.
+
+    It has an autograd graph of its own. So the first half frees everything else, and only this
+    layer's input and its output's gradient wait.
+    """
 
     def __init__(self, position: int) -> None:
         self.position = position
         self._weights: list[tuple[Tensor, Tensor]] = []  # a leaf, and the parameter behind it
         self._inputs: list[Tensor] = []
-        self._outer: list[Tensor] = []  # what those stand for
+        self._outer: list[Tensor] = []  # the tensors of the run's graph that those leaves stand for
         self._output: Any = None  # a gradient edge, which torch's annotations leave out
         self._upstream: Tensor | None = None
 
@@ -33,8 +36,8 @@ class Deferred:
         return self._inputs[-1]
 
     def output(self, y: Tensor) -> Tensor:
-        """Joins it to the stage's graph. A parameter goes in too, for a product that reads no
-        activation with a gradient."""
+        """Joins the layer's output to the run's graph. A parameter is an input of the join too,
+        so that the backward pass reaches it even if none of the layer's inputs needs a gradient."""
         self._output, outer, self._outer = get_gradient_edge(y), self._outer, []
         anchor = self._weights[0][1]
         joined: Tensor = _Bridge.apply(self, [y], anchor, *outer)  # type: ignore[no-untyped-call]
@@ -57,7 +60,7 @@ class Deferred:
 
 class _Bridge(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, product: Deferred, output: list[Tensor], *_: Tensor) -> Tensor:
+    def forward(context: Any, product: DeferredProduct, output: list[Tensor], *_: Tensor) -> Tensor:
         context.product = product
         return output[0].detach()
 
@@ -66,13 +69,14 @@ class _Bridge(torch.autograd.Function):
         return None, None, None, *context.product.input_gradients(upstream[0])
 
 
-class Dense:
-    """Stands in for `functional.linear`, for one micro-batch."""
+class InPlaceLinear:
+    """Stands in for `functional.linear`, for one micro-batch. It adds the matrix's gradient
+    straight into `.grad`, where autograd would first allocate it."""
 
-    def __init__(self, position: int, parameter: Tensor, by_output: bool, waits: bool) -> None:
-        """If it `waits`, the backward pass leaves the matrix's gradient for later."""
+    def __init__(self, position: int, parameter: Tensor, transposed: bool, deferred: bool) -> None:
+        """If it is `deferred`, that waits for the second half of the backward pass."""
         self.position, self._parameter = position, parameter
-        self._by_output, self._waits = by_output, waits  # a row of the parameter for each output
+        self._transposed, self._deferred = transposed, deferred  # transposed: a row for each output
         self._factors: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -80,9 +84,9 @@ class Dense:
         y: Tensor = _Linear.apply(self, rows, matrix, bias)  # type: ignore[no-untyped-call]
         return y.view(*x.shape[:-1], -1)
 
-    def note(self, rows: Tensor, upstream: Tensor) -> None:
-        self._factors = (upstream.T, rows) if self._by_output else (rows.T, upstream)
-        if not self._waits:
+    def record(self, rows: Tensor, upstream: Tensor) -> None:
+        self._factors = (upstream.T, rows) if self._transposed else (rows.T, upstream)
+        if not self._deferred:
             self.add_weight_gradients()
 
     def add_weight_gradients(self) -> None:
@@ -98,7 +102,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, dense: Dense, rows: Tensor, matrix: Tensor, bias: Tensor | None
+        context: Any, dense: InPlaceLinear, rows: Tensor, matrix: Tensor, bias: Tensor | None
     ) -> Tensor:
         context.dense = dense
         context.save_for_backward(rows, matrix)
@@ -108,7 +112,7 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix), (upstream,) = context.saved_tensors, given
         _, for_rows, _, for_bias = context.needs_input_grad
-        context.dense.note(rows.detach(), upstream)
+        context.dense.record(rows.detach(), upstream)
         return (
             None,
             upstream @ matrix if for_rows else None,

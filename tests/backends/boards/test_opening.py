@@ -13,6 +13,7 @@ from bapipe_hls._backends.boards.rigs.pynq import rehearsal_overlay
 from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._backends.boards.rigs.xrt import rehearsal_xclbin
 from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._planner.plan import contents_of
 from bapipe_host.xclbin import read_xclbin
 from support.designs import sources_of
 from support.rehearsals import FAULT_SECONDS, demo_plan, manifest_of_file
@@ -125,7 +126,7 @@ def test_a_cluster_files_addresses_and_commands_reach_the_plan_file(mlp_file, tm
         '[[devices]]\nkind = "kv260"\n'
     )
     bp.plan(bp.load(mlp_file), tmp_path / "lab.toml", batch=2).save(tmp_path / "plan.json")
-    cluster = bp.load_plan(tmp_path / "plan.json")._arrangement.cluster
+    cluster = contents_of(bp.load_plan(tmp_path / "plan.json")).execution.cluster
     assert (cluster.addresses, cluster.commands) == (("xilinx@one", None), ("sudo python3", None))
 
 

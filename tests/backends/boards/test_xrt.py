@@ -24,6 +24,8 @@ from support.rehearsals import FAULT_SECONDS, assert_as_emulated, demo_plan, tra
 from support.runs import Run, edit_plan, free_port, wait_until
 
 pytestmark = pytest.mark.xdist_group("rigs")
+# glibc then overwrites all that is freed, so that a later use of it crashes every time.
+SPOILING_FREED_MEMORY = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +130,7 @@ def test_a_checkpoint_moves_to_other_backends_and_cuts(demo, cards, streamed, em
     ],
 )
 def test_a_fault_ends_the_run(demo, cards, environment, status, said, tmp_path):
-    run = Run(tmp_path, train_arguments(demo, cards, "xrt"), **environment)
+    run = Run(tmp_path, train_arguments(demo, cards, "xrt"), **environment, **SPOILING_FREED_MEMORY)
     assert re.search(said, run.end(status, FAULT_SECONDS))
     assert not (tmp_path / "trained.onnx").exists()
 
@@ -146,7 +148,13 @@ def test_a_call_into_xrt_that_never_returns(demo, cards, stuck, status, said, tm
         "from bapipe_hls._cli.main import main; main()"
     )
     arguments = f"{train_arguments(demo, cards, 'xrt')} --timeout 2"
-    run = Run(tmp_path, arguments, (sys.executable, "-c", code), BAPIPE_RIG_STUCK=stuck)
+    run = Run(
+        tmp_path,
+        arguments,
+        (sys.executable, "-c", code),
+        BAPIPE_RIG_STUCK=stuck,
+        **SPOILING_FREED_MEMORY,
+    )
     errors = run.end(status, FAULT_SECONDS)
     assert re.search(rf"Error: Stage (\d) on u250 #\1: {said}. Reset card \1 with", errors)
 

@@ -13,6 +13,7 @@ from bapipe_hls._backends.emulator.compiler import build_all, find_compiler
 from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
 from bapipe_hls._codegen.golden import trial_for
 from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.comparison import Exercise
 from bapipe_hls._verify.fast_build import fast_build_faults
 from support import models
@@ -47,8 +48,8 @@ def test_the_fast_build_has_the_checked_ones_bits(seed, compiler, level, tmp_pat
         pytest.skip(f"this machine has no {compiler}, or its processor is not {level}")
     plan = seeded_engine(seed, tmp_path)
     kernels = sources_of(plan)
-    manifest = manifest_of(plan._design, kernels)
-    trial = trial_for(plan._design, manifest, 32, seed)
+    manifest = manifest_of(design_of(plan), kernels)
+    trial = trial_for(design_of(plan), manifest, 32, seed)
     exercise = Exercise(manifest, trial.values, trial.batch)
     (device,) = connected(CheckedDevice, manifest, build_all(kernels, checked=True))
     checked = exercise.on([device])

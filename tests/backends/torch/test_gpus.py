@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import bapipe_hls as bp
-from bapipe_hls._backends.torch.passes import Feed
+from bapipe_hls._backends.torch.passes import StageBatch
 from bapipe_hls._backends.torch.profiling.profiler import measure
 from bapipe_hls._backends.torch.ranks.context import RankContext
-from bapipe_hls._backends.torch.runner import Runner
 from bapipe_hls._backends.torch.spec import plan_spec
+from bapipe_hls._backends.torch.worker import Worker
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._recipe.losses.cross_entropy import CrossEntropy
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._training.data import checked_batch
@@ -59,7 +60,9 @@ def test_training_in_bf16_and_predicting(device, ranks, exported):
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), on_gpus(1, 1), on_gpus(2, 2)])
 def test_a_profile(device, ranks, exported):
     model = exported("resnet")[1]
-    cluster = torch_plan(model, 4, 4, even_cuts(model, ranks), device=device)._arrangement.cluster
+    cluster = contents_of(
+        torch_plan(model, 4, 4, even_cuts(model, ranks), device=device)
+    ).execution.cluster
     graph, recipe = import_graph(model, {}), Recipe(8, "fp32")
     found = measure(graph, model._digest, recipe, cluster, (1, 2), seconds=0)
     small, large = (sum(x.kept_bytes for x in run.layers.values()) for run in found.runs)
@@ -87,12 +90,17 @@ def test_the_host_never_waits_inside_a_step(device, name, schedule, exported, mo
     if not on_gpu:
         monkeypatch.setattr(RankContext, "device", lambda *_: torch.device("meta"))
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    spec = plan_spec(plan._graph, plan._arrangement, autocast=False)
-    runner = Runner(RankContext(Rank()), spec, {}, [on_gpu], traces=on_gpu)
-    runner.load(plan._graph.values(), ())
-    batch = checked_batch(plan._graph, CrossEntropy(plan._graph), x, y)
+    spec = plan_spec(contents_of(plan).graph, contents_of(plan).execution, autocast=False)
+    worker = Worker(RankContext(Rank()), spec, {}, [on_gpu], trace=on_gpu)
+    worker.load(contents_of(plan).graph.values(), ())
+    batch = checked_batch(contents_of(plan).graph, CrossEntropy(contents_of(plan).graph), x, y)
+    halves = dict(enumerate([batch[: BATCH // 2], batch[BATCH // 2 :]]))
+    inputs, targets = (
+        {m: getattr(x, key) for m, x in halves.items()} for key in ("inputs", "targets")
+    )
+    own = StageBatch([BATCH // 2] * 2, BATCH // 2, inputs, targets, 1.0)
     with waits_are_errors() if on_gpu else nullcontext():
-        results = runner.start_step(Feed(BATCH, 0, batch.inputs, batch.targets, 1.0))
+        results = worker.start_step(own)
         with pytest.raises(RuntimeError, match=r"synchroniz|meta"):
-            results[0].item()
-    assert results.shape == (3,)
+            results[0, 0].item()
+    assert results.shape == (1, 3)

@@ -12,7 +12,8 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._planner.plan import contents_of
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES
 from support import models, sequences
 from support.autograd import accumulate, assert_match, autograd, random_data
 from support.designs import even_cuts
@@ -42,7 +43,7 @@ def test_it_agrees_with_torchs_pipelining(kind, schedule, exported):
     task = partial(pipelining_gradients, kind=kind, cuts=[6, 15], micro_batches=BATCH // SAMPLES)
     with on_torch(plan) as backend:
         loss, gradients = torch_gradients(backend, plan, x, y)
-        theirs = backend._ranks.run(lambda _: partial(task, case=pickle.dumps(case)), "012", "")
+        theirs = backend.ranks.run(lambda _: partial(task, case=pickle.dumps(case)), "012", "")
     assert loss == pytest.approx(theirs[-1][0], rel=1e-6)
     assert_match(gradients, {name: x for _, own in theirs for name, x in own.items()}, 1e-5)
 
@@ -59,7 +60,7 @@ def test_three_steps_equal_one_process(name, exported):
     """BatchNorm's running statistics too, which replicas and recomputation could get wrong."""
     _, model, x, y = exported(name)
     alone = torch_plan(model, BATCH, SAMPLES, optimizer="sgd")
-    expected, start = after_three_steps(alone, x, y), alone._graph.values()
+    expected, start = after_three_steps(alone, x, y), contents_of(alone).graph.values()
     assert max(np.abs(value - start[key]).max() for key, value in expected.items()) > 1e-3
     for plan in (x for ranks in (2, 3, 4) for x in plans_for(model, ranks, optimizer="sgd")):
         for key, value in after_three_steps(plan, x, y).items():
@@ -91,8 +92,8 @@ def test_models_that_other_tools_got_wrong(body, tmp_path):
     for cut in range(1, count):
         for schedule in ("1f1b-sno", "zb-h1"):
             assert_matches(torch_plan(model, 4, 2, [cut], schedule), words, labels, expected)
-    for ranks, (name, schedule) in product((2, 3, 4), SCHEDULES.items()):
-        if schedule.replicates:
+    for ranks, name in product((2, 3, 4), SCHEDULE_NAMES):
+        if name == DATA_PARALLEL:
             plan = torch_plan(model, 4, 1, (), name, (5 - ranks, *[1] * (ranks - 1)))
         else:
             plan = torch_plan(model, 4, 2, even_cuts(model, ranks), name)
@@ -130,7 +131,9 @@ def test_names_that_collide_and_a_weight_that_gets_no_gradient(tmp_path):
 )
 def test_optimizers_follow_torch_on_given_gradients(optimizer, reference, decay, mlp_file):
     plan = torch_plan(bp.load(mlp_file), 4, 2, [1], optimizer=optimizer)
-    weights = {name: nn.Parameter(torch.tensor(x)) for name, x in plan._graph.values().items()}
+    weights = {
+        name: nn.Parameter(torch.tensor(x)) for name, x in contents_of(plan).graph.values().items()
+    }
     theirs = reference(weights.values(), lr=0.01, weight_decay=decay)
     with on_torch(plan) as backend:
         for step in range(1, 5):

@@ -11,10 +11,11 @@ from bapipe_hls._backends.torch.layers import functions, lowering, recurrent
 from bapipe_hls._backends.torch.layers.call import Mode
 from bapipe_hls._backends.torch.ranks import launch
 from bapipe_hls._backends.torch.spec import plan_spec
-from bapipe_hls._backends.torch.stage import Stage
+from bapipe_hls._backends.torch.stage import RunModule
 from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._ir.rules import elementwise
+from bapipe_hls._planner.plan import contents_of
 from fpga.test_random_graphs import random_case
 from frontend import test_conformance as conformance
 from frontend import test_operators as operators
@@ -46,7 +47,7 @@ def test_onnx_conformance_cases(tmp_path):
     for group in (group for groups in conformance.groups(accepted) for group in groups):
         model, data = conformance.merged(group, tmp_path / "m.onnx")
         plan = forced_plan(model, 1, 1, even_cuts(model, 2), loss="mse", batchnorm="frozen")
-        data = {name: data[name].astype(np.float32) for name in plan._graph.inputs}
+        data = {name: data[name].astype(np.float32) for name in contents_of(plan).graph.inputs}
         with on_torch(plan) as backend, interpreted(plan) as reference:
             output = backend.infer(data).outputs.reshape(1, -1)
             batch = Batch(data, output + np.cos(np.arange(output.size), dtype=np.float32))
@@ -86,11 +87,13 @@ def test_attributes_that_torch_never_exports(name, tmp_path, request):
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_at_random_cuts(seed, tmp_path):
     plan, module, x = random_case(seed, tmp_path)
-    loss, outputs = plan._arrangement.recipe.loss, module(*x).detach()
+    loss, outputs = contents_of(plan).execution.recipe.loss, module(*x).detach()
     y = torch.randn(outputs.shape) if loss == "mse" else torch.randint(5, outputs.shape[:-1])
     with on_torch(plan) as backend:
         value, gradients = torch_gradients(backend, plan, x, y)
-        predicted = backend.infer(dict(zip(plan._graph.inputs, map(np.asarray, x), strict=True)))
+        predicted = backend.infer(
+            dict(zip(contents_of(plan).graph.inputs, map(np.asarray, x), strict=True))
+        )
     expected_value, expected = autograd(module, x, y, len(y), loss)
     assert value == pytest.approx(expected_value, rel=1e-4)
     assert_match({"y": predicted.outputs}, {"y": outputs.numpy()})
@@ -192,9 +195,9 @@ class Seen(TorchDispatchMode):
 )
 def test_layers_become_torchs_fused_operators(build, example, fused, unwanted, tmp_path):
     plan = torch_plan(models.export(build(), example, tmp_path / "m.onnx"), 2, 2)
-    spec = plan_spec(plan._graph, plan._arrangement, autocast=False)
-    stage = Stage(spec.net, spec.stages[0], torch.device("cpu"))
-    inputs = {x.name: torch.ones(x.shape(2)) for x in stage.entering}
+    spec = plan_spec(contents_of(plan).graph, contents_of(plan).execution, autocast=False)
+    stage = RunModule(spec.net, spec.runs[0], torch.device("cpu"))
+    inputs = {x.name: torch.ones(x.shape(2)) for x in stage.inputs}
     with Seen() as seen:
         stage(inputs, Mode(True, True, True))
     assert fused <= seen.names

@@ -22,6 +22,7 @@ from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._planner.gpu.measured import LayerRecord, Run, with_links
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._recipe.recipe import Recipe
 from support import models, sequences
 from support.autograd import random_data
@@ -148,7 +149,7 @@ def test_predicted_activation_memory_is_within_15_percent(name, tmp_path):
             for _ in range(2):
                 trainer.step(x, y)
             peaks = peak_bytes(trainer, partial(trainer.step, x, y))
-        predicted = list(map(plan._arrangement.activation_bytes, range(2)))
+        predicted = list(map(contents_of(plan).execution.activation_bytes, range(2)))
         assert predicted == pytest.approx(peaks, rel=0.15), plan
 
 
@@ -166,7 +167,7 @@ def test_a_version_1_profile_still_plans():
     for stage in bp.simulate(plan).stages:
         seconds = sum(x["backward_seconds"] for x in run["layers"].values())
         assert stage.backward_seconds == pytest.approx(seconds)
-    assert plan._arrangement.cluster.links == (Link(**record["links"][0]),)
+    assert contents_of(plan).execution.cluster.links == (Link(**record["links"][0]),)
 
 
 def test_an_all_reduce_cannot_hide_the_time_that_it_takes_from_computing(mlp_file):

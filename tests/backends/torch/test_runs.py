@@ -12,6 +12,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.ranks.context import SILENCE_VARIABLE
+from bapipe_hls._planner.plan import contents_of
 from support import models
 from support.autograd import assert_match
 from support.designs import forced_plan
@@ -82,7 +83,7 @@ def test_the_measured_timeline_has_the_simulators_passes_and_transfers(mlp_file,
         trainer.step(*mlp_data(6))
         found = trainer._pipeline.events()
         trainer.save_trace(tmp_path / "trace.json")
-    assert {x[:4] for x in found} == {x[:4] for x in plan._arrangement.events}
+    assert {x[:4] for x in found} == {x[:4] for x in contents_of(plan).execution.events}
     assert all(0 <= x.start <= x.end for x in found)
     assert json.loads((tmp_path / "trace.json").read_text())["otherData"]["source"] == "measured"
 
@@ -111,7 +112,7 @@ def test_a_plan_for_gpus_runs_on_the_cpu_with_a_warning(mlp_file):
 def test_one_ranks_fault_ends_them_all(fault, message, mlp_file):
     with bp.Trainer(torch_plan(bp.load(mlp_file), 4, 2, [1, 2]), lr=0.1) as trainer:
         trainer.step(*mlp_data(4))
-        ranks = trainer._pipeline._ranks
+        ranks = trainer._pipeline.ranks
         processes, ranks._silence_limit = ranks.run(lambda _: process_id, "012", ""), 4
         os.kill(processes[1], fault)
         for _ in range(2):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import contents_of
 from support.graphs import mlp_data, small_mlp
 from support.runs import PATIENCE, Run, free_port
 from support.torch_plans import bapipe_here, torch_plan
@@ -54,8 +55,8 @@ def test_a_profile_has_the_link_and_the_plan_takes_it(tmp_path):
     assert run.output.count("Link 0 to 1") == 1
     (link,) = json.loads((tmp_path / "profile.json").read_text())["links"]
     plan = bp.plan(bp.load("mlp.onnx"), "2xcpu", batch=4, stages=2, profile="profile.json")
-    (hop,) = plan._arrangement.times[1].activation_in
-    assert hop.seconds == pytest.approx(4 * 5 * plan._arrangement.samples / link["rate"])
+    (hop,) = contents_of(plan).execution.times[1].activations_from[0]
+    assert hop.seconds == pytest.approx(4 * 5 * contents_of(plan).execution.samples / link["rate"])
     assert hop.latency == link["latency"] > 0
 
 

@@ -7,13 +7,20 @@ import numpy as np
 import pytest
 
 from bapipe_hls._backends.torch.ranks.torchrun import decode_result, encode_result
-from bapipe_hls._backends.torch.runner import Outcome
+from bapipe_hls._backends.torch.worker import RunResult
 from bapipe_hls._graph.weights import Weight
 
 
 def test_results_keep_their_types_and_bits():
     weight = Weight.of('a\n"b', (2, 3)).transposed((1, 0))
-    plain = [None, {4: {"x"}, (1, 2): []}, weight, Outcome(float("inf"), True, False), 0.1, "array"]
+    plain = [
+        None,
+        {4: {"x"}, (1, 2): []},
+        weight,
+        RunResult(1, True, loss=float("inf")),
+        0.1,
+        "array",
+    ]
     assert repr(decode_result(encode_result(plain))) == repr(plain)
     arrays = [np.float32([[-0.0, np.nan], [1e-45, 3]]).T, np.zeros((0, 2)), np.array(7)]
     for found, sent in zip(decode_result(encode_result(arrays)), arrays, strict=True):

@@ -16,7 +16,7 @@ from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output, read_bytes, write_atomically
-from bapipe_hls._planner.plan import Plan
+from bapipe_hls._planner.plan import Plan, design_of
 
 REHEARSAL_PLAN = "rehearsal.json"
 _HEADING_BYTES = 512
@@ -28,7 +28,7 @@ def write_rehearsal(plan: Plan, folder: Path, python: str | None = None) -> str:
 
     For Zynq boards, `python` must name an interpreter that has pynq.
     """
-    design = plan._design
+    design = design_of(plan)
     kernels = kernel_sources(design)
     manifest = manifest_of(design, kernels)
     backend, boards = hardware_backend(design, manifest), stages_by_board(manifest)

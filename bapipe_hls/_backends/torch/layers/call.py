@@ -28,12 +28,14 @@ class Mode:
     first_sample: int = 0  # its place in a full batch, by which dropout draws its masks
     # Layers append a flag for each check of their input. The flags stay on the device.
     faults: list[Tensor] = field(default_factory=list)
-    linear: Callable[..., Tensor] = functional.linear  # the stage may put its own in its place
+    linear: Callable[..., Tensor] = (
+        functional.linear
+    )  # the run's module may put its own in its place
 
 
 @dataclass(frozen=True)
 class LayerContext:
-    """One layer of a stage, with the device that it runs on."""
+    """One layer of a run, with the device that it runs on."""
 
     layer: Layer
     device: torch.device

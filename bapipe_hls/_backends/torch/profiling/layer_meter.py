@@ -21,8 +21,8 @@ from bapipe_hls._backends.torch.passes import Tape
 from bapipe_hls._backends.torch.profiling.gauges import Clock, MemoryTracker
 from bapipe_hls._backends.torch.ranks.context import RankContext
 from bapipe_hls._backends.torch.spec import NetSpec
-from bapipe_hls._backends.torch.stage import Stage, Tensors
-from bapipe_hls._backends.torch.state import State, any_non_finite, suspicion
+from bapipe_hls._backends.torch.stage import RunModule, Tensors
+from bapipe_hls._backends.torch.state import State, any_non_finite, quick_nan_flag
 from bapipe_hls._graph.weights import Floats
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
@@ -61,7 +61,7 @@ class _SavedBytes(NamedTuple):
     kept: Table  # by autograd, charged to the layer that made each tensor
     inherited: int  # the inputs that these layers keep, and that no earlier layer does
     waiting: Table  # between the halves of a split pass
-    waiting_inputs: Table  # the part of `waiting` that is the stage's input
+    waiting_inputs: Table  # the part of `waiting` that is the module's input
     unkept: set[str]  # the outputs that nothing keeps
 
 
@@ -80,29 +80,29 @@ class _Trial:
     """The passes of one micro-batch of one size. Each mark ends an interval of one layer's work."""
 
     def __init__(
-        self, stage: Stage, inputs: Mapping[str, Floats], unkept: Container[str], samples: int
+        self, module: RunModule, inputs: Mapping[str, Floats], unkept: Container[str], samples: int
     ) -> None:
-        self._stage = stage
-        self._mode = Mode(training=True, batch_statistics=stage.net.batch_statistics, tracks=True)
+        self._module = module
+        self._mode = Mode(training=True, batch_statistics=module.net.batch_statistics, tracks=True)
         self._inputs = {
-            x.name: torch.tensor(inputs[x.name][:samples], device=stage.device)
-            for x in stage.entering
+            x.name: torch.tensor(inputs[x.name][:samples], device=module.device)
+            for x in module.inputs
         }
-        self._targets, net = None, stage.net
-        if stage.layers.stop == len(net.layers):
-            self._targets = torch.zeros(samples, *net.loss.target_shape, device=stage.device)
-        self.outputs = self._tape(False).forward(stage, self._mode, self._targets)
+        self._targets, net = None, module.net
+        if module.layers.stop == len(net.layers):
+            self._targets = torch.zeros(samples, *net.loss.target_shape, device=module.device)
+        self.outputs = self._tape(False).forward(module, self._mode, self._targets)
         self._upstream = {name: torch.ones_like(x) for name, x in self.outputs.items()}
         self._rounds: list[Table] = []
         self.saved = self._saved_bytes(unkept)
         self._scratch = self._scratch_bytes(self.saved)
 
     def _tape(self, splits: bool) -> Tape:
-        return Tape(self._stage, self._inputs, splits)
+        return Tape(self._module, self._inputs, splits)
 
     def _run(self, splits: bool, mark: Callable[[], None]) -> list[_Interval]:
         """Runs a forward and a backward pass. The loss counts as the last layer's work."""
-        layers, intervals, seen = self._stage.layers, [], set[object]()
+        layers, intervals, seen = self._module.layers, [], set[object]()
         backward, running = Phase.INPUTS if splits else Phase.BACKWARD, layers[-1]
 
         def end(phase: Phase, position: int) -> None:
@@ -123,7 +123,7 @@ class _Trial:
 
         mark()
         tape = self._tape(splits)
-        tape.forward(self._stage, self._mode, self._targets, after_each)
+        tape.forward(self._module, self._mode, self._targets, after_each)
         seen.clear()
         end(Phase.FORWARD, running)
         tape.backward(self._upstream)
@@ -135,55 +135,55 @@ class _Trial:
     def time(self) -> None:
         """Times one round: a split pass and then a whole one. Only the latter's forward pass
         counts."""
-        table = np.zeros((len(Phase), len(self._stage.layers)))
+        table = np.zeros((len(Phase), len(self._module.layers)))
         for splits in (True, False):
-            clock, table[Phase.FORWARD] = Clock(self._stage.device), 0
+            clock, table[Phase.FORWARD] = Clock(self._module.device), 0
             places = tuple(zip(*self._run(splits, clock.mark), strict=True))
             np.add.at(table, places, np.diff(clock.seconds()))
         self._rounds.append(table)
 
     def _saved_bytes(self, unkept: Container[str]) -> _SavedBytes:
         """Runs a forward pass, and counts each tensor that autograd saves once."""
-        stage, position = self._stage, self._stage.layers.start
-        lasting = (*stage.trained.values(), *stage.fixed.values(), *stage.pending.values())
+        module, position = self._module, self._module.layers.start
+        lasting = (*module.trained.values(), *module.fixed.values(), *module.pending.values())
         given = set(map(_address, self._inputs.values()))
         counted = given | set(map(_address, lasting))
         spare = {_address(x): x.nbytes for name, x in self._inputs.items() if name in unkept}
         offered = sum(spare.values())
         makers, alive = dict[int, int](), dict(self._inputs)  # so that no address is used twice
-        kept, waiting, waiting_inputs = np.zeros((3, len(stage.layers)))
+        kept, waiting, waiting_inputs = np.zeros((3, len(module.layers)))
 
         def save(x: Tensor) -> Tensor:
             spare.pop(address := _address(x), None)
             if address not in counted:
                 counted.add(address)
-                maker = min(makers.get(address, position), stage.layers[-1])
-                kept[maker - stage.layers.start] += x.untyped_storage().nbytes()
+                maker = min(makers.get(address, position), module.layers[-1])
+                kept[maker - module.layers.start] += x.untyped_storage().nbytes()
             return x.detach()
 
         def after_each(done: int, made: Tensors) -> None:
             nonlocal position
-            position, column = done + 1, done - stage.layers.start
+            position, column = done + 1, done - module.layers.start
             alive.update(made)
             for x in made.values():
                 makers.setdefault(_address(x), done)
-            if done in stage.deferring:
-                names = (*stage.net.layers[done].inputs, *made)
+            if done in module.deferring:
+                names = (*module.net.layers[done].inputs, *made)
                 held = [alive[name] for name in names if isinstance(name, str)]
                 waiting[column] = sum(x.nbytes for x in held)
                 waiting_inputs[column] = sum(x.nbytes for x in held if _address(x) in given)
 
         with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
-            self._tape(False).forward(stage, self._mode, self._targets, after_each)
+            self._tape(False).forward(module, self._mode, self._targets, after_each)
         counted.difference_update(spare)
-        passed_on = {x.name for x in stage.leaving if _address(alive[x.name]) not in counted}
+        passed_on = {x.name for x in module.outputs if _address(alive[x.name]) not in counted}
         return _SavedBytes(kept, offered - sum(spare.values()), waiting, waiting_inputs, passed_on)
 
     def _scratch_bytes(self, saved: _SavedBytes) -> Table:
         """Each layer's peak beyond what is saved: a row for a forward or whole backward pass,
         and one for each half of a split pass. The inputs were allocated earlier, so no peak
         includes them."""
-        peaks, device = np.zeros((len(Phase), len(self._stage.layers))), self._stage.device
+        peaks, device = np.zeros((len(Phase), len(self._module.layers))), self._module.device
         for splits in (False, True):
             self._run(splits, lambda: None)  # the first pass also allocates what libraries keep
             with (memory := MemoryTracker(device)).tracking():
@@ -208,7 +208,7 @@ def _update_seconds(state: State, device: torch.device) -> float:
     clock = Clock(device)
     clock.mark()
     state.clear()
-    suspicion(state.gradients, device)
+    quick_nan_flag(state.gradients, device)
     any_non_finite(state.update(lr=0.0, weight_decay=0.0, step=1), device)
     clock.mark()
     return clock.seconds()[-1]
@@ -231,12 +231,12 @@ def measure_layers(
     `unkept` comes from measuring the layers before these. If these layers keep any of those
     tensors, the first of them is charged for it.
     """
-    stage = Stage(net, layers, context.device(on_gpu))
-    state, trials, updates = State(stage), {}, []
+    module = RunModule(net, layers, context.device(on_gpu))
+    state, trials, updates = State(module), {}, []
     state.load(values, ())
     for samples in sorted(sizes):
         try:
-            trials[samples] = _Trial(stage, inputs, unkept, samples)
+            trials[samples] = _Trial(module, inputs, unkept, samples)
         except torch.OutOfMemoryError:
             break
     end = time.perf_counter() + seconds
@@ -245,7 +245,7 @@ def measure_layers(
             break
         for trial in trials.values():
             trial.time()
-        updates.append(_update_seconds(state, stage.device))
+        updates.append(_update_seconds(state, module.device))
     largest = trials[max(trials)] if trials else None
     return LayerMeasurements(
         {samples: trial.costs() for samples, trial in trials.items()},

@@ -11,6 +11,7 @@ from torch import distributed
 from bapipe_hls._backends.torch.links import edge_groups
 from bapipe_hls._backends.torch.ranks.context import RankContext, Ranks
 from bapipe_hls._cluster.cluster import Link
+from bapipe_hls._schedules.placement import Placement
 
 _FIRST_BYTES, _MOST_BYTES = 2**16, 2**26
 _ENOUGH_SECONDS = 0.1  # for one message, so that neither latency nor a shaper's burst counts
@@ -24,7 +25,8 @@ def _round_trip(
     """The median time from the start of a message, from rank `first` to the next, until an
     answer says that it has arrived."""
     device, own = context.device(nccl), context.rank.number
-    groups = edge_groups(context, context.rank.world_size, device)
+    edges = Placement.pipeline(context.rank.world_size, 1).edges
+    groups = edge_groups(context, edges, device)
     if own not in (first, first + 1):
         return 0.0
     other, leads, times = 2 * first + 1 - own, own == first, []
@@ -65,7 +67,7 @@ def measure_link(ranks: Ranks, names: Sequence[str], first: int, nccl: bool) -> 
 
 def _contention_seconds(context: RankContext, size: int) -> float:
     """How many seconds of arithmetic a rank loses while the ranks all-reduce `size` bytes."""
-    group = context.process_group("all", range(context.rank.world_size), nccl=False)
+    group = context.process_group("replicas", range(context.rank.world_size), nccl=False)
     message, square = torch.zeros(size // 4), torch.ones(_MATRIX_SIZE, _MATRIX_SIZE)
     losses = []
 

@@ -36,7 +36,7 @@ from bapipe_hls._backends.torch.ranks.context import (
     silent_ranks,
 )
 from bapipe_hls._backends.torch.ranks.host_links import TorchrunPeers
-from bapipe_hls._backends.torch.runner import Outcome
+from bapipe_hls._backends.torch.worker import RunResult, Span
 from bapipe_hls._errors import InputError, RunError
 from bapipe_hls._executor.peers import Rank, own_rank
 from bapipe_hls._executor.task_thread import TaskThread
@@ -187,7 +187,7 @@ class TorchrunRanks:
 
 _VERSION = 1
 # All the classes that another rank can name.
-_RECORDS = (Gpu, LayerCosts, LayerMeasurements, Machine, Outcome, Part, Weight)
+_RECORDS = (Gpu, LayerCosts, LayerMeasurements, Machine, Part, RunResult, Span, Weight)
 _CONTAINERS: dict[str, Callable[[list[Any]], object]] = {
     "dict": dict,
     "list": list,
