@@ -17,7 +17,7 @@ import numpy as np
 from bapipe_hls._backends.boards.bitstreams import checked_overlay
 from bapipe_hls._backends.boards.opening import START_SECONDS, opening
 from bapipe_hls._cluster.cluster import Cluster
-from bapipe_hls._codegen.agent import agent_source
+from bapipe_hls._codegen.agent import agent_archive, agent_loader
 from bapipe_hls._errors import InputError
 from bapipe_hls._text import ending
 from bapipe_host.board import SLICE_SECONDS, slices
@@ -50,18 +50,17 @@ _GRACE_SECONDS = 5.0  # so that the agent's own time-out, which says more, comes
 class Connection:
     """One agent's process, on a board or on this machine.
 
-    `command` either starts a Python, which is then sent the agent's source, or ends in `agent.py`.
+    `command` either starts a Python, which is then sent the agent, or ends in `agent.py`.
     Any wait for the agent fails after `seconds` of silence.
     """
 
     def __init__(self, address: str | None, command: str | None, seconds: float) -> None:
         self.seconds, self.abandoned, self._address = seconds, False, address
         self._where = f"on {address}" if address else "on this machine"
-        self._source = b"" if str(command).rstrip("'\" ").endswith("agent.py") else agent_source()
+        self._archive = b"" if str(command).rstrip("'\" ").endswith("agent.py") else agent_archive()
         line = command or _BOARD_PYTHON
-        if self._source:
-            start = f"import sys; exec(sys.stdin.buffer.read({len(self._source)}))"
-            line += f" -c {shlex.quote(start)}"
+        if self._archive:
+            line += f" -c {shlex.quote(agent_loader())}"
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             ssh = shlex.split(os.environ.get("BAPIPE_SSH") or "ssh")
@@ -120,8 +119,8 @@ class Connection:
         self._await(self._output.fileno(), select.POLLIN)
 
     def greet(self) -> None:
-        """Sends the agent's source, and skips whatever is printed before its first frame."""
-        self._write(self._source)
+        """Sends the agent, and skips whatever is printed before its first frame."""
+        self._write(self._archive)
         seen = b""
         while not seen.endswith(FRAME_MAGIC) and len(seen) < _LONGEST_GREETING:
             seen += self._read(1)

@@ -14,7 +14,7 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.bitstreams import checked_overlay
-from bapipe_hls._codegen.agent import agent_source
+from bapipe_hls._codegen.agent import agent_archive
 from bapipe_host.frames import CALL, OPENING, Frame, Kind, read_frame
 from support import rehearsals, ssh
 from support.rehearsals import FAULT_SECONDS, assert_as_emulated, train_arguments
@@ -100,7 +100,7 @@ def test_on_the_board_itself_with_no_ssh(demo, boards, emulated, tmp_path):
         (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}:/usr/bin:/bin"
     (tmp_path / ".bash_profile").write_text(f"PATH={path}\n")
-    (tmp_path / "agent.py").write_bytes(agent_source())
+    (tmp_path / "agent.py").write_bytes(agent_archive())
     write_plan(demo, tmp_path, [None, f"{board_python(boards, 1)} agent.py"], [None, None])
     arguments = f"{train_arguments(demo, tmp_path, 'pynq')} --build {boards}/rig"
     run = Run(tmp_path, arguments, PATH=path, HOME=str(tmp_path), BAPIPE_SSH="")
@@ -177,7 +177,7 @@ def test_an_agent_whose_host_has_gone_lets_the_kernel_finish(boards, tmp_path):
         Frame(Kind.OPEN, OPENING.pack(0, 1) + manifest.to_json().encode()),
         *(Frame(Kind.CALL, CALL.pack(x, 0) + bytes(4 * actions[x].values_in)) for x in rows),
     ]
-    (tmp_path / "agent.py").write_bytes(agent_source())
+    (tmp_path / "agent.py").write_bytes(agent_archive())
     command = [*shlex.split(board_python(boards, 0)), tmp_path / "agent.py"]
     given = b"".join(map(Frame.encode, frames))
     stuck = os.environ | {"BAPIPE_RIG_STUCK": "stage_0:3"}

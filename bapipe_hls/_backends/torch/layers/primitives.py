@@ -19,7 +19,7 @@ from bapipe_hls._backends.torch.layers.functions import (
     minimum,
 )
 from bapipe_hls._ir.decompose import decomposed_alone
-from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, turns, whole
+from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, scan_groups, whole
 from bapipe_hls._ir.views import Buffer
 
 Extents = tuple[int, ...]
@@ -52,7 +52,7 @@ def run_primitives(
             interpreter.memory[buffer] = x.float().contiguous().view(-1)
     for view, values in layer.constants.values():
         interpreter.write(whole(view), view.shape, context.table(view, values.copy))
-    for steps, body in turns(layer.primitives):
+    for steps, body in scan_groups(layer.primitives):
         for step, primitive in product(range(steps), body):
             interpreter.run(
                 primitive.at_turn({primitive.scan.loop: step} if primitive.scan else {})
