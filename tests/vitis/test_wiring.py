@@ -22,8 +22,8 @@ def chain(board, sites, cabled=True, micro_batches=4):
     ]
     for i, (near, far) in enumerate(pairwise(stages)):
         if cabled or near.board == far.board:
-            near.receivers.append(Receiver(f"stage_{i}_gradients", i + 1, 0, 0, {}))
-            far.receivers.append(Receiver(f"stage_{i + 1}_activations", i, 0, 0, {}))
+            near.receivers.append(Receiver(f"stage_{i}_gradients", i + 1, 0, 0, {"backward": 4}))
+            far.receivers.append(Receiver(f"stage_{i + 1}_activations", i, 0, 0, {"forward": 4}))
     manifest = SimpleNamespace(stages=stages, micro_batches=micro_batches)
     wirings = wire(manifest, [board] * len(sites))
     files = {k: x for wiring in wirings for k, x in board_scripts(wiring, [], manifest).items()}
