@@ -49,21 +49,6 @@ class Code(IntEnum):
         return self.name.lower()
 
 
-class _Spelled(Code):
-    """Equal to its C++ name, for the callers that still use strings."""
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            self.cpp == (other or "kRaisesFlag") if isinstance(other, str) else int(self) == other
-        )
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self.cpp)
-
-
 # ---- Enums
 
 
@@ -164,7 +149,7 @@ class FlagUse(Code):
     LEAVES_FLAG = "It leaves the flag as it is."
 
 
-class Place(_Spelled):
+class Place(Code):
     """Where a burst comes from, or goes to."""
 
     HOST = "The action's message from or to the host."
@@ -175,7 +160,7 @@ class Place(_Spelled):
     PREVIOUS_STAGE = "The stream link to the previous stage."
 
 
-class Awaits(_Spelled):
+class Awaits(Code):
     """The receiver whose token an action waits for before it starts."""
 
     NOTHING = "The action takes no message from a stream link."
@@ -253,10 +238,6 @@ class Instruction:
     def nests(self) -> tuple[Loops, Loops, Loops]:
         """In the order of `Nest`."""
         return self.outer, self.sums, self.rows
-
-    @property
-    def mode(self) -> str:
-        return ("kStraight", "kTurnedTile", "kTurnedStream", "kPack")[self.array_mode or 0]
 
 
 # From a buffer, and whether its packed copy is meant, to its space and its address there.

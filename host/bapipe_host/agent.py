@@ -125,7 +125,3 @@ def main() -> NoReturn:
     if sys.stdin.isatty():
         sys.exit("This is the agent of bapipe-hls. `bapipe train --backend pynq` starts it.")
     _Agent().serve()
-
-
-if __name__ == "__main__":
-    main()
