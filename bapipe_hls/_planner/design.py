@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from bapipe_hls._cluster.cluster import Worker
 from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
-from bapipe_hls._fpga.compile import compile_program, compile_stage
+from bapipe_hls._fpga.compile import compile_network, compile_program, compile_stage
 from bapipe_hls._fpga.kernel import Kernel, place
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.messages import Streams
@@ -18,6 +19,7 @@ from bapipe_hls._fpga.tasks import Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._fpga.units.movers import FULL_PACE, Paces, paced
+from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.views import Buffer
 from bapipe_hls._planner.arrangement import Arrangement, ResourceUse, Splits, Stage, StageCost
 from bapipe_hls._planner.ports import (
@@ -31,6 +33,21 @@ from bapipe_hls._planner.ports import (
 from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.simulator import StageTimes
+
+
+class NetworkOptions(NamedTuple):
+    """The planner's choices that hold for all the stages of a design."""
+
+    lanes: int  # the values in a word
+    band_values: int | None  # the size of a band, if large activations lie in DRAM
+    state_in_dram: bool  # whether large weights' gradients and optimizer state lie there too
+
+    @staticmethod
+    def of(network: Network) -> "NetworkOptions":
+        return NetworkOptions(network.lanes, network.tier.band_values, network.tier.holds_state)
+
+    def compiled(self, graph: Graph, recipe: Recipe, samples: int) -> Network:
+        return compile_network(graph, recipe, samples, *self)
 
 
 def message_bytes(network: Network, buffers: Sequence[Buffer]) -> int:

@@ -29,8 +29,9 @@ class Plan:
     _graph: Graph | None  # None for a PipeDream profile
     _arrangement: Arrangement
     _runners_up: Sequence[RunnerUp] = ()
-    _runs: Sequence[Run] = ()
+    _runs: Sequence[Run] = ()  # of a measured profile
     _files: Sequence[Path] = ()  # the cluster, board and profile files that it was made from
+    _notices: Sequence[str] = ()  # of what had to be changed when its file was read
 
     @property
     def batch(self) -> int:
@@ -49,8 +50,8 @@ class Plan:
         """What may make the training differ from what was meant, or keep it from a real board."""
         graph, recipe, samples = self._graph, self._arrangement.recipe, self._arrangement.samples
         if graph is None:
-            return ()
-        warnings = graph.warnings
+            return tuple(self._notices)
+        warnings = (*self._notices, *graph.warnings)
         if fault := recipe_fault(graph, recipe):  # only a stored plan can have it
             warnings += (fault,)
         if trains_batchnorm(graph, recipe) and samples < min(BATCHNORM_SAMPLES, recipe.batch):
@@ -116,12 +117,17 @@ def design_of(plan: Plan) -> Design:
 
 
 def load_plan(path: PathLike) -> Plan:
-    """Reads a plan file, and the model that it names."""
-    return announced(Plan(*read_plan(Path(path))))
+    """Reads a plan file, and the model that it names.
+
+    Engines that no longer fit are fitted again with the same cut, schedule and micro-batches, and
+    the plan's `warnings` say so.
+    """
+    model, graph, execution, runners_up, runs, notices = read_plan(Path(path))
+    return announced(Plan(model, graph, execution, runners_up, runs, _notices=notices))
 
 
 def announced(plan: Plan) -> Plan:
-    """Raises its warnings at the line that called the public function that calls this."""
+    """Issues the plan's warnings, at the user's line that called `plan` or `load_plan`."""
     for text in plan.warnings:
         warn(text, PlanWarning, stacklevel=3)
     return plan

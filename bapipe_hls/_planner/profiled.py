@@ -188,12 +188,11 @@ class GpuCostModel:
 
     is_slow_to_build = False
 
-    def __init__(self, profile: Profile, recipe: Recipe) -> None:
+    def __init__(self, profile: Profile, recipe: Recipe, cut_points: Sequence[int] = ()) -> None:
         self._profile, self._recipe, self._totals = profile, recipe, RunningTotals(profile, recipe)
         self.micro_batches = recipe.batch // profile.samples
-        self.cut_points: Sequence[int] = choose_cut_points(
-            self._totals.activations.tolist(), _MOST_CUT_POINTS
-        )
+        widths = self._totals.activations.tolist()
+        self.cut_points = cut_points or choose_cut_points(widths, _MOST_CUT_POINTS)
         self._cuts = np.array(self.cut_points)
         self.activation_bytes = self._totals.activations[self._cuts]
         self.gradient_bytes = self._totals.gradients[self._cuts]
@@ -293,7 +292,10 @@ class GpuSearchSpace:
         return replace(self, profile_for=lambda samples: self.profile_for(samples).split(splits))
 
     def cost_models(self, sizes: Sequence[int]) -> Sequence[CostModel]:
-        return [GpuCostModel(self.profile_for(samples), self.recipe) for samples in sizes]
+        return [self.cost_model_at(samples) for samples in sizes]
+
+    def cost_model_at(self, samples: int, cut_points: Sequence[int] = ()) -> CostModel:
+        return GpuCostModel(self.profile_for(samples), self.recipe, cut_points)
 
     def memory_tiers(self, spill_weights: bool) -> Iterable["GpuSearchSpace"]:
         return [self]
@@ -305,4 +307,4 @@ class GpuSearchSpace:
         return ()
 
     def cost_model_of(self, execution: Arrangement) -> CostModel:
-        return self.cost_models([execution.samples])[0]
+        return self.cost_model_at(execution.samples)

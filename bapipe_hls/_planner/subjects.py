@@ -52,6 +52,17 @@ def recipe_fault(graph: Graph, recipe: Recipe) -> str | None:
     return LOSSES[recipe.loss].misfit(graph)
 
 
+def computed_from_weights(graph: Graph) -> set[str]:
+    """The names of the layers whose results do not depend on the model's inputs."""
+    varying, found = set(graph.inputs), set()
+    for layer in graph.layers:
+        if any(isinstance(x, str) and x in varying for x in layer.inputs):
+            varying.update(layer.outputs)
+        else:
+            found.add(layer.name)
+    return found
+
+
 def search_space(
     model: Model,
     graph: Graph | None,
@@ -84,6 +95,6 @@ def search_space(
             with about(model._name):
                 return read_pipedream(model._pipedream or "", devices, samples)
         profile = estimated(graph, devices.values(), samples)
-        return with_measurements(profile, runs) if runs else profile
+        return with_measurements(profile, runs, computed_from_weights(graph)) if runs else profile
 
     return GpuSearchSpace(profile_for, recipe, any_size)

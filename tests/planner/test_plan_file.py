@@ -70,7 +70,6 @@ def test_a_changed_model_is_refused(saved):
         ({}, {"layers": ["fc2"]}, "each of the model's layers once"),
         ({}, {"board": 2}, "is not in 1xu50"),
         ({}, {"array_rows": 7}, "multiples of"),
-        ({}, {"array_rows": 512}, "may be used"),
         ({}, {"vector_lanes": 2**70}, "vector_lanes: Input should be less"),
         ({"lanes": None}, {}, "needs `lanes`"),
     ],

@@ -15,7 +15,6 @@ from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.fpga_model import range_costs
 from bapipe_hls._planner.fpga_model.engines import shapes_for
-from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
 from import_scaling import write_chain
 from support import models
@@ -107,20 +106,6 @@ def test_the_chosen_cut_and_shapes_are_hard_to_beat(lenet):
     ]
     fitting = [rival for rival in rivals if not rival.excesses(0) and not rival.excesses(1)]
     assert chosen.step_seconds <= 1.05 * min(rival.step_seconds for rival in fitting)
-
-
-def test_added_up_costs_agree_with_the_laid_out_stages(lenet):
-    design = forced_plan(lenet, 16, 4, cuts=[3, 8], lanes=8, precision="bfp16")._design
-    costs = RangeCosts(design.network)
-    for stage, kernel in zip(design.stages, design.kernels, strict=True):
-        where, program = (stage.layers.start, stage.layers.stop), kernel.program
-        sizes = costs.sizes(stage.shape, program.layout.passes)
-        assert sizes["weights"][where] == program.sizes["weights"]
-        assert 0 <= program.sizes["state"] - sizes["state"][where] <= 8 * 8
-        stashed = program.layout.passes.in_flight * program.layout.chip.stash_size
-        assert stashed <= sizes["tensors"][where] <= program.sizes["tensors"]
-        cycles = costs.cycles(stage.shape, program.paces.dram, False, False)[where]
-        assert 4 * cycles == pytest.approx(program.step_cycles(4), rel=0.1)
 
 
 def test_memory_counts_gradients_optimizer_state_and_stashes(tmp_path):

@@ -10,7 +10,6 @@ from itertools import islice, product
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Worker
-from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.bands import BandError
@@ -28,7 +27,7 @@ from bapipe_hls._planner.cost_model import (
     Vector,
     copies_per_weight,
 )
-from bapipe_hls._planner.design import Design, message_bytes
+from bapipe_hls._planner.design import Design, NetworkOptions, message_bytes
 from bapipe_hls._planner.fpga_model.engines import LANES, EngineChoices, passes_for, shapes_for
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
@@ -61,7 +60,7 @@ class FpgaCostModel:
     def __init__(
         self, network: Network, pages: bool = False, cut_points: Sequence[int] = ()
     ) -> None:
-        self._network, self._pages = network, pages
+        self.network, self._pages = network, pages
         self._costs = RangeCosts(network, pages, cut_points)
         self.micro_batches = network.micro_batches
         self.cut_points: Sequence[int] = self._costs.cut_points
@@ -121,7 +120,7 @@ class FpgaCostModel:
             forward * again,
             update=float(costs.update_cycles(shape, options.pace, (first, end))) / worker.hertz,
         )
-        network = self._network
+        network = self.network
         labels = message_bytes(network, [network.targets.buffer, network.target_weights.buffer])
         fed = self.activation_bytes[0] * (first == 0) + labels * (end == len(self.cut_points) - 1)
         cost = StageCost(times, self.activation_bytes[first], self.gradient_bytes[end], fed)
@@ -152,12 +151,12 @@ class FpgaCostModel:
         )
 
     def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
-        paged = len(self._network.store.copies) * self._pages
+        paged = len(self.network.store.copies) * self._pages
         return Design(
             cluster,
             schedule,
             tuple(replace(x, paged=paged) for x in stages),
-            self._network,
+            self.network,
             self._known,
         )
 
@@ -276,13 +275,28 @@ class FpgaSearchSpace:
 
     def cost_model_of(self, execution: Arrangement) -> CostModel:
         assert isinstance(execution, Design)
-        network = execution.network
+        options = NetworkOptions.of(execution.network)
         pages = any(stage.paged for stage in execution.stages)
-        space = replace(self, spill=Spill(network.tier.holds_state + pages))
-        return space._cost_model(network.samples, network.lanes, network.tier.band_values)
+        return FpgaCostModel(options.compiled(self.graph, self.recipe, execution.samples), pages)
+
+    def cost_models_from(
+        self, first: NetworkOptions, pages: bool, samples: int, cut_points: Sequence[int]
+    ) -> Iterator[FpgaCostModel]:
+        """For a cut that is already made: those options, and then ever leaner ones.
+
+        It tries each band size in each further memory tier, and only then narrower words.
+        """
+        least = Spill(1 + pages) if first.state_in_dram else Spill.NOTHING
+        widths = [lanes for lanes in self._lanes if lanes <= first.lanes]
+        for lanes, spill in product(widths, list(Spill)[least:]):
+            bands = [first.band_values, *(self._band_values(lanes, x) for x in _BAND_FACTORS)]
+            for band_values in dict.fromkeys(x for x in bands if x or not spill):
+                options = NetworkOptions(lanes, band_values, bool(spill))
+                with suppress(BandError):
+                    network = options.compiled(self.graph, self.recipe, samples)
+                    yield FpgaCostModel(network, spill is Spill.WEIGHTS, cut_points)
 
     def _cost_model(self, samples: int, lanes: int, band_values: int | None) -> CostModel:
-        network = compile_network(
-            self.graph, self.recipe, samples, lanes, band_values, bool(self.spill)
-        )
+        options = NetworkOptions(lanes, band_values, bool(self.spill))
+        network = options.compiled(self.graph, self.recipe, samples)
         return FpgaCostModel(network, self.spill is Spill.WEIGHTS)

@@ -1,8 +1,9 @@
 """Quick estimates, for the search, of what every range of layers would cost as a stage.
 
 The network is compiled once, as if it were a single stage, and each figure is added up over the
-layers of a range. Cycles come from the same formulas as a kernel's own, but a cut through a fused
-phase costs a little more than they show. Memory is a lower bound, which `tighten` raises when a
+layers of a range. Cycles come from the same formulas as a kernel's own, but messages and cuts
+through a fused phase are only approximate. Weights, their state and DRAM are lower bounds.
+Activations on chip are close, and may be a little too high. `tighten` raises the sizes when a
 compiled stage turns out to need more.
 """
 

@@ -1,6 +1,6 @@
 """The profile file: the measured times and sizes of the layers, and the measured links."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -78,11 +78,18 @@ def measured_sizes(runs: Sequence[Run], devices: Sequence[str]) -> set[int]:
     return set.intersection(*({x.samples for x in runs if x.device == name} for name in devices))
 
 
-def with_measurements(estimate: Profile, runs: Sequence[Run]) -> Profile:
-    """Replaces the estimated times and sizes by the measured ones."""
+def with_measurements(
+    estimate: Profile, runs: Sequence[Run], optional: Container[str] = ()
+) -> Profile:
+    """Replaces the estimated times and sizes by the measured ones.
+
+    An `optional` layer keeps its estimate if it was not measured. These are the layers that the
+    importer of an older release may not have made.
+    """
     runs = [run for run in runs if run.samples == estimate.samples]
     for run in runs:
-        if missing := [node.name for node in estimate.nodes if node.name not in run.layers]:
+        unmeasured = (node.name for node in estimate.nodes if node.name not in run.layers)
+        if missing := [name for name in unmeasured if name not in optional]:
             raise InputError(f"The profile for {run.device} lacks the layers {listed(missing)}.")
     return replace(
         estimate,
@@ -99,6 +106,8 @@ def with_measurements(estimate: Profile, runs: Sequence[Run]) -> Profile:
 
 def _measured(node: Node, runs: Sequence[Run]) -> Node:
     """Where kinds of device differ in memory, the larger figure stands for all."""
+    if any(node.name not in run.layers for run in runs):
+        return node
     records = {run.device: run.layers[node.name] for run in runs if run.device in node.seconds}
     kept = [x.kept_bytes for x in records.values() if x.kept_bytes is not None]
     waiting = [x.waiting_bytes for x in records.values() if x.waiting_bytes is not None]

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from bapipe_hls._checks import check_choice
 from bapipe_hls._cluster.board import Board
@@ -14,24 +14,30 @@ from bapipe_hls._cluster.cluster_spec import chain_of, checked_links
 from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
-from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.network import widest_beat
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.model import Model, load
 from bapipe_hls._frontend.saving import write_model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.arrangement import Arrangement, Stage
-from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
+from bapipe_hls._planner.design import Design, NetworkOptions
 from bapipe_hls._planner.gpu.measured import Run, measured_sizes
+from bapipe_hls._planner.plan_file.layers import match_layers
 from bapipe_hls._planner.plan_file.record import MOST_WORKERS, VERSION, PlanRecord, StageRecord
-from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
+from bapipe_hls._planner.plan_file.refit import StoredPlan, fitted
 from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.subjects import check_schedule, graph_for, search_space
 from bapipe_hls._recipe.recipe import Recipe, check_passes, samples_per_micro_batch
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES, SCHEDULES
 
-Contents = tuple[Model, Graph | None, Arrangement, Sequence[RunnerUp], Sequence[Run]]
+
+class OpenedPlan(NamedTuple):
+    model: Model
+    graph: Graph | None  # None for a PipeDream profile
+    execution: Arrangement
+    runners_up: Sequence[RunnerUp]
+    runs: Sequence[Run]  # of a measured profile
+    notices: Sequence[str]  # of what had to be changed to open it
 
 
 def write_plan(
@@ -56,19 +62,14 @@ def write_plan(
         "commands": cluster.commands,
         "what_if_rate": cluster.what_if_rate,
         "micro_batches": plan.micro_batches,
-        "schedule": plan.schedule,
+        "schedule": plan.schedule_name,
         "splits": plan.splits,
         "stages": [_stage_record(stage, plan.names_of(stage)) for stage in plan.stages],
         "runners_up": [runner_up._asdict() for runner_up in runners_up],
         "profile": runs,
     }
     if isinstance(plan, Design):
-        tier = plan.network.tier
-        fields |= {
-            "lanes": plan.network.lanes,
-            "band_values": tier.band_values,
-            "state_in_dram": tier.holds_state,
-        }
+        fields |= NetworkOptions.of(plan.network)._asdict()
     record = PlanRecord.model_validate(fields | vars(plan.recipe))
     write_atomically(
         path, (record.model_dump_json(indent=2, exclude_defaults=True) + "\n").encode()
@@ -92,7 +93,7 @@ def _stage_record(stage: Stage, layers: list[str]) -> StageRecord:
     )
 
 
-def read_plan(path: Path) -> Contents:
+def read_plan(path: Path) -> OpenedPlan:
     data = read_versioned_json(path, "plan", VERSION)
     with about(path):
         record = checked(PlanRecord, data)
@@ -101,20 +102,17 @@ def read_plan(path: Path) -> Contents:
             raise InputError(
                 f"The model {model.path} has changed since it was planned. Plan again."
             )
-        check_choice("schedule", record.schedule, SCHEDULES)
+        check_choice("schedule", record.schedule, SCHEDULE_NAMES)
         recipe = Recipe(**{name: getattr(record, name) for name in Recipe.__dataclass_fields__})
         graph = graph_for(model, recipe)
-        plan = _arrangement(record, model, graph, recipe)
-        workers = [stage.worker for stage in plan.stages]
-        check_schedule(
-            record.schedule, model, plan.cluster.has_fpgas and plan.cluster.all_stream(workers)
-        )
-        for index in range(len(plan.stages)):
-            if excesses := plan.kernel_excesses(index):
-                raise InputError(
-                    f"Its {plan.describe_stage(index)} needs {' and '.join(excesses)}."
-                )
-    return model, graph, plan, [RunnerUp(**dict(x)) for x in record.runners_up], record.profile
+        stored, notices = _decisions(record, model, graph, recipe)
+        cluster, workers = stored.cluster, [stage.worker for stage in stored.stages]
+        check_schedule(record.schedule, model, cluster.has_fpgas and cluster.all_stream(workers))
+        execution, notice = fitted(stored)
+    runners_up = [RunnerUp(**dict(x)) for x in record.runners_up]
+    if notice:  # they were the rivals of other engines
+        runners_up, notices = [], [*notices, notice]
+    return OpenedPlan(model, graph, execution, runners_up, record.profile, notices)
 
 
 def _cluster(record: PlanRecord) -> Cluster:
@@ -131,72 +129,66 @@ def _cluster(record: PlanRecord) -> Cluster:
     return replace(cluster, links=links, addresses=addresses, what_if_rate=record.what_if_rate)
 
 
-def _arrangement(
+def _decisions(
     record: PlanRecord, model: Model, graph: Graph | None, recipe: Recipe
-) -> Arrangement:
+) -> tuple[StoredPlan, list[str]]:
+    """The checked decisions, and notices of the layers that have come or gone."""
     cluster = checked_links(_cluster(record))
     samples = samples_per_micro_batch(recipe.batch, record.micro_batches)
-    if record.schedule != "dp":
+    names = [stage.layers for stage in record.stages]
+    data_parallel = record.schedule == DATA_PARALLEL
+    if not data_parallel:
         check_passes(len(record.stages), record.micro_batches)
-    if record.profile and samples not in measured_sizes(
-        record.profile, [x.name for x in cluster.devices]
-    ):
+    elif any(own != names[0] for own in names):
+        raise InputError("Under dp, each stage must list all the model's layers, in one order.")
+    devices = [device.name for device in cluster.devices]
+    if record.profile and samples not in measured_sizes(record.profile, devices):
         raise InputError(f"Its profile was not measured at {samples} samples on every device.")
-    space = _rewritten(search_space(model, graph, recipe, cluster, record.profile, samples), record)
-    stages = _stages(record, cluster, recipe)
-    if isinstance(space, GpuSearchSpace):
-        return ProfiledDesign(cluster, record.schedule, stages, space.profile_for(samples), recipe)
-    assert record.lanes
-    network = compile_network(
-        space.graph, recipe, samples, record.lanes, record.band_values, record.state_in_dram
+    space = search_space(model, graph, recipe, cluster, record.profile, samples)
+    layers = match_layers(names[:1] if data_parallel else names, record.splits, space, model, graph)
+    runs = layers.runs * (len(names) if data_parallel else 1)
+    stages = _stages(record, runs, cluster, recipe)
+    notices = layers.notices + [
+        f"Stage {index} of the plan has no layer left, so it was taken out."
+        for index, stage in enumerate(stages)
+        if not stage.layers
+    ]
+    stored = StoredPlan(
+        space=space.split(layers.splits).reordered(layers.order),
+        cluster=cluster,
+        schedule_name=record.schedule,
+        samples=samples,
+        stages=tuple(stage for stage in stages if stage.layers),
+        options=NetworkOptions(record.lanes, record.band_values, record.state_in_dram)
+        if record.lanes and cluster.has_fpgas
+        else None,
     )
-    return Design(cluster, record.schedule, stages, network)
+    return stored, notices
 
 
-def _rewritten(
-    space: FpgaSearchSpace | GpuSearchSpace, record: PlanRecord
-) -> FpgaSearchSpace | GpuSearchSpace:
-    channels = dict(zip(space.names, space.channels, strict=True))
-    for name, starts in record.splits.items():
-        if not starts or any(a >= b for a, b in pairwise([*starts, channels.get(name, 0)])):
-            raise InputError(f"It cannot split {name!r} at the channels {list(starts)}.")
-    space = space.split(record.splits)
-    lists = [stage.layers for stage in record.stages]
-    replicates = record.schedule == "dp"
-    names = lists[0] if replicates else [name for own in lists for name in own]
-    numbers, sources = {name: i for i, name in enumerate(space.names)}, space.sources
-    order = [numbers.get(name, -1) for name in names]
-    places = {layer: place for place, layer in enumerate(order)}
-    if (
-        sorted(order) != list(range(len(sources)))
-        or any(places[source] > places[layer] for layer in order for source in sources[layer])
-        or (replicates and any(own != names for own in lists))
-    ):
-        raise InputError("Its stages must list each of the model's layers once, in order.")
-    return space.reordered(order)
-
-
-def _stages(record: PlanRecord, cluster: Cluster, recipe: Recipe) -> tuple[Stage, ...]:
+def _stages(
+    record: PlanRecord, runs: Sequence[range], cluster: Cluster, recipe: Recipe
+) -> list[Stage]:
     free = {(worker.position, worker.region): worker for worker in cluster.workers}
-    schedule, stages, first = SCHEDULES[record.schedule], [], 0
+    data_parallel = record.schedule == DATA_PARALLEL
     shares = [stage.micro_batches or 0 for stage in record.stages]
-    are_dealt = all(shares) and sum(shares) == record.micro_batches
-    if not are_dealt if schedule.replicates else any(shares):
+    are_shared_out = all(shares) and sum(shares) == record.micro_batches
+    if not are_shared_out if data_parallel else any(shares):
         raise InputError("Under dp, and only then, its stages must share out all micro-batches.")
-    for index, (stage, share) in enumerate(zip(record.stages, shares, strict=True)):
+    recomputes = "never" if data_parallel else SCHEDULES[record.schedule].recomputes
+    stages = []
+    for index, (stage, layers, share) in enumerate(zip(record.stages, runs, shares, strict=True)):
         worker = free.pop((stage.board, stage.region), None)
         if worker is None:
             raise InputError(
                 f"Stage {index} is on board {stage.board}, region {stage.region}, which is taken "
                 f"or is not in {cluster}."
             )
-        if schedule.recomputes == ("never" if stage.recomputes else "always"):
-            raise InputError(f"Under {schedule.name}, a stage {schedule.recomputes} recomputes.")
+        if recomputes == ("never" if stage.recomputes else "always"):
+            raise InputError(f"Under {record.schedule}, a stage {recomputes} recomputes.")
         engine = _engine(record, index, worker.board, recipe) if cluster.has_fpgas else None
-        layers = range(first, first + len(stage.layers))
         stages.append(Stage(worker, layers, engine, stage.recomputes, share, stage.paged))
-        first += 0 if share else len(layers)
-    return tuple(stages)
+    return stages
 
 
 def _engine(record: PlanRecord, index: int, board: Board, recipe: Recipe) -> EngineShape:

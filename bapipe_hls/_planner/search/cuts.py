@@ -18,7 +18,7 @@ from bapipe_hls._planner.arrangement import Arrangement, Stage, StageCost, place
 from bapipe_hls._planner.cost_model import CostModel, MemoryDemand, RangeTable, running_totals
 from bapipe_hls._planner.partition import Cuts, Partition, partition
 from bapipe_hls._planner.routes import route, slowest
-from bapipe_hls._schedules.registry import DATA_PARALLEL
+from bapipe_hls._schedules.registry import DATA_PARALLEL, schedule_named
 from bapipe_hls._schedules.schedule import Schedule
 from bapipe_hls._schedules.simulator import StageTimes, timeline
 
@@ -126,6 +126,11 @@ class Configuration:
         self.least_seconds = 0.0  # no step of it can be shorter
         self._micro_batches = self.cost_model.micro_batches
         self._tried: dict[Cuts, Candidate | None] = {}
+
+    @staticmethod
+    def named(partitioner: Partitioner, name: str) -> "Configuration":
+        """With the schedule and the placement that `--schedule name` stands for."""
+        return Configuration(partitioner, schedule_named(name), name == DATA_PARALLEL)
 
     @property
     def name(self) -> str:

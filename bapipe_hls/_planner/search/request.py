@@ -66,10 +66,11 @@ class Request:
         found = []
         for cost_model, workers in product(cost_models, choices):
             partitioner = Partitioner(cost_model, self.cluster, workers)
-            for name in self._schedule_names(workers):
-                data_parallel = name == DATA_PARALLEL
-                if len(workers) <= most_stages(cost_model, data_parallel):
-                    found.append(Configuration(partitioner, schedule_named(name), data_parallel))
+            found += [
+                Configuration.named(partitioner, name)
+                for name in self._schedule_names(workers)
+                if len(workers) <= most_stages(cost_model, name == DATA_PARALLEL)
+            ]
         return found
 
 

@@ -1,0 +1,162 @@
+"""Fits a stored plan's engines again, where today's costs say that they no longer fit.
+
+The user's decisions stay: the workers, the cut, the schedule, the micro-batches and the recipe. The
+rest was the planner's choice, and is chosen again, with the least change that works. First the
+stages that do not fit get other engines, or recompute, or page more of their weights. If that is
+not enough, all stages change together: to other bands, to more in DRAM, and last to narrower words.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from bapipe_hls._cluster.cluster import Cluster
+from bapipe_hls._errors import InputError
+from bapipe_hls._fpga.passes.bands import BandError
+from bapipe_hls._planner.arrangement import Arrangement, Stage
+from bapipe_hls._planner.cost_model import CostModel
+from bapipe_hls._planner.design import Design, NetworkOptions
+from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
+from bapipe_hls._planner.fpga_model.engines import least_paged
+from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
+from bapipe_hls._planner.search.cuts import Configuration, Partitioner
+
+_HOPELESS = 2  # times a worker's memory: the estimates never err by this much
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """A plan file's decisions, checked, with the layers in their stored order."""
+
+    space: FpgaSearchSpace | GpuSearchSpace
+    cluster: Cluster
+    schedule_name: str
+    samples: int  # in a micro-batch
+    stages: tuple[Stage, ...]
+    options: NetworkOptions | None  # for FPGAs
+
+
+def fitted(stored: StoredPlan) -> tuple[Arrangement, str | None]:
+    """The plan as stored if it fits; or else one that was fitted again, and a notice of that.
+
+    A plan that overfills only a real board's DRAM counts as fitting, since it runs in emulation.
+    """
+    try:
+        given = _as_stored(stored)
+        faults = [given.kernel_excesses(index) for index in range(len(stored.stages))]
+    except BandError as error:
+        cause, sound = str(error), {}
+    else:
+        if not any(faults):
+            return given, None
+        cause = " ".join(
+            f"Its {given.describe_stage(index)} needs {' and '.join(own)}."
+            for index, own in enumerate(faults)
+            if own
+        )
+        sound = {index: stage for index, stage in enumerate(stored.stages) if not faults[index]}
+    for cost_model, options in _cost_models(stored):
+        with suppress(BandError):
+            if found := _fit(stored, cost_model, sound if options == stored.options else {}):
+                return found, _notice(stored, found, cause)
+    raise InputError(f"{cause} Nothing else fits with this cut and schedule. Plan again.")
+
+
+def _as_stored(stored: StoredPlan) -> Arrangement:
+    space, schedule = stored.space, stored.schedule_name
+    if isinstance(space, GpuSearchSpace):
+        profile = space.profile_for(stored.samples)
+        return ProfiledDesign(stored.cluster, schedule, stored.stages, profile, space.recipe)
+    assert stored.options
+    network = stored.options.compiled(space.graph, space.recipe, stored.samples)
+    return Design(stored.cluster, schedule, stored.stages, network)
+
+
+def _cost_models(stored: StoredPlan) -> Iterator[tuple[CostModel, NetworkOptions | None]]:
+    """In the order of trying. Their cut points are the stored cuts."""
+    ends = sorted({0, *(stage.layers.stop for stage in stored.stages)})
+    if isinstance(stored.space, GpuSearchSpace):
+        yield stored.space.cost_model_at(stored.samples, ends), None
+        return
+    assert stored.options
+    pages = any(stage.paged for stage in stored.stages)
+    for cost_model in stored.space.cost_models_from(stored.options, pages, stored.samples, ends):
+        yield cost_model, NetworkOptions.of(cost_model.network)
+
+
+def _fit(stored: StoredPlan, costs: CostModel, kept: Mapping[int, Stage]) -> Arrangement | None:
+    """Gives each stage that is not `kept` the fastest engine that turns out to fit.
+
+    Where the estimates narrowly find none, the leanest is built all the same, to be sure.
+    """
+    partitioner = Partitioner(costs, stored.cluster, [stage.worker for stage in stored.stages])
+    config = Configuration.named(partitioner, stored.schedule_name)
+    while True:
+        stages, estimated = list(stored.stages), []
+        for index, (stage, demand) in enumerate(zip(stored.stages, config.demands, strict=True)):
+            if index in kept:
+                continue
+            first, end = map(costs.cut_points.index, (stage.layers.start, stage.layers.stop))
+            if found := costs.stage(stage.worker, demand, first, end):
+                chosen = found[0]
+                estimated.append(index)
+            elif costs.memory_share(stage.worker, demand)[first, end] <= _HOPELESS:
+                chosen = costs.leanest_stage(stage.worker, demand, first, end)
+            else:
+                return None
+            stages[index] = replace(chosen, share=stage.share)
+        built = config.build(stages)
+        built = replace(built, stages=tuple(kept.get(i, x) for i, x in enumerate(built.stages)))
+        unfit = [index for index in range(len(stages)) if built.kernel_excesses(index)]
+        if not unfit:
+            return _with_least_paging(built, kept)
+        if not set(unfit) <= set(estimated):
+            return None
+        costs.tighten(built)
+
+
+def _with_least_paging(found: Arrangement, kept: Mapping[int, Stage]) -> Arrangement:
+    if not isinstance(found, Design):
+        return found
+    stages = (
+        least_paged(found, index) if stage.paged and index not in kept else stage
+        for index, stage in enumerate(found.stages)
+    )
+    return replace(found, stages=tuple(stages))
+
+
+def _notice(stored: StoredPlan, found: Arrangement, cause: str) -> str:
+    changes = [
+        f"stage {index} {' and '.join(own)}"
+        for index, pair in enumerate(zip(stored.stages, found.stages, strict=True))
+        if (own := list(_stage_changes(*pair)))
+    ]
+    advice = "Planning again may find a faster plan."
+    if isinstance(found, Design) and stored.options:
+        changes[:0] = _network_changes(stored.options, NetworkOptions.of(found.network))
+        advice = f"Bitstreams of the stored engines must be built again. {advice}"
+    return (
+        f"The plan does not fit as it was stored. {cause} It was fitted again with the same cut, "
+        f"schedule and micro-batches: {'; '.join(changes)}. {advice}"
+    )
+
+
+def _stage_changes(old: Stage, new: Stage) -> Iterator[str]:
+    if new.engine and new.engine != old.engine:
+        shape = new.engine
+        yield f"has a {shape.rows}x{shape.columns} array with {shape.vector_lanes} vector lanes"
+    if new.paged != old.paged:
+        yield f"pages {new.paged} weight tensor(s) from DRAM"
+    if new.recomputes != old.recomputes:
+        yield "recomputes" if new.recomputes else "does not recompute"
+
+
+def _network_changes(old: NetworkOptions, new: NetworkOptions) -> Sequence[str]:
+    changes = {
+        f"words have {new.lanes} values": new.lanes != old.lanes,
+        f"large activations lie in DRAM, in bands of {new.band_values} values": (
+            new.band_values != old.band_values
+        ),
+        "gradients and optimizer state lie in DRAM": new.state_in_dram != old.state_in_dram,
+    }
+    return [text for text, has_changed in changes.items() if has_changed]

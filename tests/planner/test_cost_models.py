@@ -1,0 +1,118 @@
+"""The search's quick estimates, held to the exact figures of the plans that it builds."""
+
+import random
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
+from bapipe_hls._planner.gpu.profile import Node, Overheads, Profile, Seconds
+from bapipe_hls._planner.plan import design_of
+from bapipe_hls._planner.profiled import GpuCostModel
+from bapipe_hls._planner.search.cuts import Configuration, Partitioner, least_step_seconds
+from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._schedules.placement import Placement
+from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.simulator import StageTimes, timeline
+from support import models
+from support.designs import forced_plan
+
+
+@pytest.fixture(scope="module")
+def lenet(tmp_path_factory):
+    return models.export(*models.lenet(), tmp_path_factory.mktemp("lenet") / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "bfp16"},
+        {"schedule": "zb-h1"},
+        {"schedule": "gpipe", "optimizer": "adam"},
+        {"precision": "bfp16", "cluster": "u250", "schedule": "1f1b-as"},
+        {"precision": "bfp16", "band_values": 4096},
+        {"band_values": 4096, "state_in_dram": True},
+    ],
+    ids=str,
+)
+def test_on_fpgas_the_estimates_stay_within_their_bounds(options, lenet):
+    design = design_of(forced_plan(lenet, 16, 4, cuts=[3, 8], lanes=8, **options))
+    costs = RangeCosts(design.network)
+    for stage, program in zip(design.stages, design.programs, strict=True):
+        where, passes = costs.where(stage.layers), program.layout.passes
+        sizes = costs.sizes(stage.shape, passes)
+        for memory in ("weights", "state"):
+            assert sizes[memory][where] <= program.sizes[memory]
+        assert sizes["tensors"][where] <= 1.1 * program.sizes["tensors"] + 512
+        streams = any(program.layout.streams)
+        cycles = costs.cycles(stage.shape, program.paces.dram, streams, stage.recomputes)[where]
+        error = 0.25 if costs.extras.uses_dram else 0.1
+        assert 4 * cycles == pytest.approx(program.step_cycles(4), rel=error)
+
+
+def test_on_chip_the_memory_estimate_misses_only_scratch_space(lenet):
+    design = design_of(forced_plan(lenet, 16, 4, cuts=[3, 8], lanes=8, precision="bfp16"))
+    costs = RangeCosts(design.network)
+    for stage, program in zip(design.stages, design.programs, strict=True):
+        where, layout = costs.where(stage.layers), program.layout
+        sizes = costs.sizes(stage.shape, layout.passes)
+        assert sizes["weights"][where] == program.sizes["weights"]
+        assert program.sizes["state"] - sizes["state"][where] <= 8 * 8
+        assert layout.passes.in_flight * layout.chip.stash_size <= sizes["tensors"][where]
+        assert sizes["tensors"][where] <= program.sizes["tensors"]
+
+
+def random_profile(seed):
+    draw = random.Random(seed)
+    nodes = (
+        Node(
+            str(i),
+            (str(i - 1),) * (i > 0),
+            {"v100": Seconds(*(draw.uniform(1, 4) for _ in range(4)))},
+            *(draw.randint(1, 9) for _ in range(3)),
+            scratch_bytes=draw.randint(0, 9),
+            waiting_bytes=draw.randint(0, 9),
+        )
+        for i in range(6)
+    )
+    return Profile("random", 1, {}, tuple(nodes), overheads={"v100": Overheads(9, 1, 0.1)})
+
+
+@pytest.mark.parametrize("schedule", ["1f1b-so", "zb-h1", "zb-auto", "gpipe"])
+@pytest.mark.parametrize("seed", range(3))
+def test_on_gpus_stage_times_are_exact_and_the_tables_are_bounds(seed, schedule):
+    cluster = parse_cluster("3xv100")
+    costs = GpuCostModel(random_profile(seed), Recipe(8, "fp32"))
+    config = Configuration.named(Partitioner(costs, cluster, cluster.workers), schedule)
+    for cuts in combinations(range(1, 6), 2):
+        asked = list(zip(cluster.workers, config.demands, (0, *cuts), (*cuts, 6), strict=True))
+        estimates = [costs.stage(*own) for own in asked]
+        plan = config.build([stage for stage, _ in estimates])
+        leanest = config.build([costs.leanest_stage(*own) for own in asked])
+        for index, (worker, demand, first, end) in enumerate(asked):
+            assert estimates[index][1] == plan.cost(index)
+            assert costs.seconds(worker, demand)[first, end] <= plan.times[index].busy
+            share = leanest.memory_bytes(index) / worker.device.memory.bytes
+            assert costs.memory_share(worker, demand)[first, end] >= share
+
+
+@given(
+    st.sampled_from(sorted(SCHEDULES)),
+    st.lists(st.tuples(*[st.integers(0, 9)] * 4), min_size=1, max_size=5),
+    st.integers(1, 12),
+)
+def test_no_simulated_step_beats_the_bound_that_prunes_the_search(name, stages, count):
+    schedule = SCHEDULES[name]
+    again = schedule.recomputes == "always"
+    times = [
+        StageTimes(f, b, w * schedule.splits_backward, f * again, update=update)
+        for f, b, w, update in stages
+    ]
+    lists = schedule.action_lists(
+        Placement.pipeline(len(times), count), [again] * len(times), times
+    )
+    step = max(event.end for event in timeline(lists, times, schedule.streams))
+    assert least_step_seconds(times, count) <= step
