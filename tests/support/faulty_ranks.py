@@ -46,7 +46,7 @@ def blunders():
         report(lambda: trainer.step(x, y))
         if RANK == 1:
             os.kill(os.getpid(), signal.Signals[sys.argv[1]])
-        trainer._pipeline.ranks._silence_limit = 4
+        os.environ["BAPIPE_RANK_SILENCE"] = "4"
         report(lambda: trainer.step(x, y))
 
 

@@ -43,7 +43,7 @@ _SSH_FAILED = 255
 _LONGEST_GREETING = 2**16  # bytes that a login script may print before the agent's first frame
 _STDERR_BYTES = 1000  # of the agent's standard error, to show when it has ended
 _EXIT_SECONDS = 2.0
-_LOGIN_SECONDS = 20.0
+LOGIN_SECONDS = 20.0
 _GRACE_SECONDS = 5.0  # so that the agent's own time-out, which says more, comes first
 
 
@@ -250,7 +250,7 @@ def open_agents(
     for stage, login in zip(manifest.stages, logins, strict=True):
         with opening([stage]):
             connections.append(
-                Connection(login.address, login.command, max(seconds, _LOGIN_SECONDS))
+                Connection(login.address, login.command, max(seconds, LOGIN_SECONDS))
             )
         held.callback(connections[-1].close)
     # On closing, all are told to end before any is waited for, since many may be out of reach.

@@ -91,6 +91,7 @@ class RunModule(nn.Module):
         `after_each` is called with each layer's position and its outputs.
         """
         tensors, fused = dict(tensors), self.net.loss.fused
+        # A BatchNorm with several calls only adds to its statistics, so they decay here.
         for copy in self._shared if mode.tracks else ():
             self.pending[copy].mul_(self.net.momenta[copy.names[0]])
         with torch.autocast(self.device.type, torch.bfloat16, self.net.autocast):
@@ -103,7 +104,7 @@ class RunModule(nn.Module):
                 tensors |= made
                 if after_each:
                     after_each(position, made)
-                for name in (*layer.inputs, *made):
+                for name in (*layer.inputs, *made):  # frees what no later layer reads
                     if isinstance(name, str) and self.net.last_reads.get(name, 0) <= position:
                         tensors.pop(name, None)
         return {x.name: tensors[x.name].float() for x in self.outputs}
@@ -127,11 +128,10 @@ class RunModule(nn.Module):
     ) -> Tensors:
         context, product = self._contexts[position], None
         if torch.is_grad_enabled() and (matrix := self._matrix(context.layer)):
-            mode = replace(
-                mode, linear=(dense := InPlaceLinear(position, *matrix, deferred is not None))
-            )
+            linear = InPlaceLinear(position, *matrix, deferred=deferred is not None)
+            mode = replace(mode, linear=linear)
             if deferred is not None:
-                deferred.append(dense)
+                deferred.append(linear)
         elif deferred is not None and torch.is_grad_enabled() and position in self.deferring:
             deferred.append(product := DeferredProduct(position))
 

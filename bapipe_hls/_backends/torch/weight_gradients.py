@@ -102,9 +102,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, dense: InPlaceLinear, rows: Tensor, matrix: Tensor, bias: Tensor | None
+        context: Any, linear: InPlaceLinear, rows: Tensor, matrix: Tensor, bias: Tensor | None
     ) -> Tensor:
-        context.dense = dense
+        context.linear = linear
         context.save_for_backward(rows, matrix)
         return functional.linear(rows, matrix, bias)
 
@@ -112,7 +112,7 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (rows, matrix), (upstream,) = context.saved_tensors, given
         _, for_rows, _, for_bias = context.needs_input_grad
-        context.dense.record(rows.detach(), upstream)
+        context.linear.record(rows.detach(), upstream)
         return (
             None,
             upstream @ matrix if for_rows else None,

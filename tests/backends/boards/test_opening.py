@@ -98,7 +98,7 @@ def test_a_run_that_is_set_up_wrongly(planned, built, backend, options, cause, t
     ],
 )
 def test_an_agent_that_cannot_be_talked_to_is_ended(planned, command, cause, monkeypatch, tmp_path):
-    monkeypatch.setattr(agents, "_LOGIN_SECONDS", 3 if command == "true" else PATIENCE)
+    monkeypatch.setattr(agents, "LOGIN_SECONDS", 3 if command == "true" else PATIENCE)
     monkeypatch.setenv("BAPIPE_TEST_RUN", mark := str(tmp_path))
     plan = planned(ZYNQ | {"commands": [f"{command}; sleep 100 # {board}" for board in (0, 1)]})
     with pytest.raises(bp.InputError, match=f"Stage 0 on zcu104 #0: .*{cause}"):

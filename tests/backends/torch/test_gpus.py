@@ -20,6 +20,7 @@ from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._training.data import checked_batch
 from support.autograd import autograd
 from support.designs import even_cuts
+from support.rehearsals import spans
 from support.torch_cases import BATCH, NAMES, SAMPLES, assert_matches, plans_for
 from support.torch_plans import torch_plan
 
@@ -44,7 +45,7 @@ def test_every_schedule_matches_autograd(device, ranks, name, exported):
 
 
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), on_gpus(1, 1), on_gpus(2, 2)])
-def test_training_in_bf16_and_predicting(device, ranks, exported):
+def test_training_in_bf16_and_predicting(device, ranks, exported, tmp_path):
     _, model, x, y = exported("resnet")
     results = []
     for where, bf16 in (("cpu", False), (device, True)):
@@ -52,7 +53,10 @@ def test_training_in_bf16_and_predicting(device, ranks, exported):
         plan = torch_plan(model, BATCH, SAMPLES, cuts, device=where, optimizer="adam")
         with bp.Trainer(plan, lr=1e-4, bf16=bf16, trace=True) as trainer:
             results.append(([trainer.step(x, y) for _ in range(3)], trainer.predict(x)))
-            assert all(event.end >= event.start for event in trainer._pipeline.events())
+            trainer.save_trace(tmp_path / "trace.json")
+        assert all(
+            end >= start for x in spans(tmp_path / "trace.json").values() for start, end in x
+        )
     assert results[1][0] == pytest.approx(results[0][0], rel=0.03)
     assert results[1][1] == pytest.approx(results[0][1], abs=0.1)
 
@@ -64,7 +68,7 @@ def test_a_profile(device, ranks, exported):
         torch_plan(model, 4, 4, even_cuts(model, ranks), device=device)
     ).execution.cluster
     graph, recipe = import_graph(model, {}), Recipe(8, "fp32")
-    found = measure(graph, model._digest, recipe, cluster, (1, 2), seconds=0)
+    found = measure(graph, "0" * 64, recipe, cluster, (1, 2), seconds=0)
     small, large = (sum(x.kept_bytes for x in run.layers.values()) for run in found.runs)
     assert large == pytest.approx(2 * small, rel=0.05)
     assert len(found.links) == ranks - 1

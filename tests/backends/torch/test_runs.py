@@ -11,20 +11,23 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
+from bapipe_hls._backends.torch.ranks import launch
 from bapipe_hls._backends.torch.ranks.context import SILENCE_VARIABLE
 from bapipe_hls._planner.plan import contents_of
+from bapipe_hls._schedules.trace import chrome_trace
 from support import models
 from support.autograd import assert_match
 from support.designs import forced_plan
 from support.graphs import mlp_data, node, normal, write_graph
 from support.rank_tasks import process_id
+from support.rehearsals import spans
 from support.torch_plans import torch_plan
 
 pytestmark = pytest.mark.xdist_group("torch ranks")
 
 
 @pytest.mark.parametrize("text", ["soon", "1", "nan"])
-def test_a_bad_patience_is_refused(text, mlp_file, monkeypatch):
+def test_a_bad_silence_limit_is_refused(text, mlp_file, monkeypatch):
     monkeypatch.setenv(SILENCE_VARIABLE, text)
     with pytest.raises(bp.InputError, match=f"{SILENCE_VARIABLE} must be 2 or more seconds"):
         bp.Trainer(torch_plan(bp.load(mlp_file), 4, 2), lr=0.1)
@@ -81,10 +84,11 @@ def test_the_measured_timeline_has_the_simulators_passes_and_transfers(mlp_file,
     plan = torch_plan(bp.load(mlp_file), 6, 2, [2], "zb-h1")
     with bp.Trainer(plan, lr=0.1, trace=True) as trainer:
         trainer.step(*mlp_data(6))
-        found = trainer._pipeline.events()
         trainer.save_trace(tmp_path / "trace.json")
-    assert {x[:4] for x in found} == {x[:4] for x in contents_of(plan).execution.events}
-    assert all(0 <= x.start <= x.end for x in found)
+    (tmp_path / "modelled.json").write_text(chrome_trace(contents_of(plan).execution.events))
+    found = spans(tmp_path / "trace.json")
+    assert found.keys() == spans(tmp_path / "modelled.json").keys()
+    assert all(0 <= start <= end for own in found.values() for start, end in own)
     assert json.loads((tmp_path / "trace.json").read_text())["otherData"]["source"] == "measured"
 
 
@@ -109,11 +113,11 @@ def test_a_plan_for_gpus_runs_on_the_cpu_with_a_warning(mlp_file):
     ids=["killed", "crashed", "stopped"],
 )
 @pytest.mark.usefixtures("shared_ranks")
-def test_one_ranks_fault_ends_them_all(fault, message, mlp_file):
+def test_one_ranks_fault_ends_them_all(fault, message, mlp_file, monkeypatch):
     with bp.Trainer(torch_plan(bp.load(mlp_file), 4, 2, [1, 2]), lr=0.1) as trainer:
         trainer.step(*mlp_data(4))
-        ranks = trainer._pipeline.ranks
-        processes, ranks._silence_limit = ranks.run(lambda _: process_id, "012", ""), 4
+        processes = launch.LocalRanks(3).run(lambda _: process_id, "012", "")  # the same ranks
+        monkeypatch.setenv(SILENCE_VARIABLE, "4")
         os.kill(processes[1], fault)
         for _ in range(2):
             with pytest.raises(bp.RunError, match=message):

@@ -1,7 +1,7 @@
 """Runs each layer with torch's own operators.
 
 A lowering is a function of the layer's context, the mode, the operation and the operands, listed in
-`_LOWERINGS` at the end of this file. A layer that has none runs as its primitives, more slowly.
+`LOWERINGS` at the end of this file. A layer that has none runs as its primitives, more slowly.
 """
 
 import math
@@ -309,7 +309,7 @@ def _matmul(
     return out if c is None else torch.add(out, with_ndim(c, out.ndim), alpha=operation.beta)
 
 
-_LOWERINGS: dict[type, Callable[..., Tensor | Sequence[Tensor | None]]] = {
+LOWERINGS: dict[type, Callable[..., Tensor | Sequence[Tensor | None]]] = {
     ops.AveragePool: _average_pool,
     ops.BatchNorm: _batch_norm,
     ops.Concat: _concat,
@@ -344,7 +344,7 @@ def operands_of(layer: Layer) -> Sequence[Operand | None]:
 def _is_lowered(operation: ops.Operation) -> bool:
     if isinstance(operation, ops.Map):
         return operation.function in functions.FUNCTIONS
-    return type(operation) in _LOWERINGS
+    return type(operation) in LOWERINGS
 
 
 def run_layer(
@@ -353,7 +353,7 @@ def run_layer(
     """Returns the layer's outputs by name."""
     layer = context.layer
     if _is_lowered(layer.operation):
-        made = _LOWERINGS[type(layer.operation)](context, mode, layer.operation, *operands)
+        made = LOWERINGS[type(layer.operation)](context, mode, layer.operation, *operands)
     else:
         made = run_primitives(context, mode, operands)
     results = zip(layer.outputs, [made] if isinstance(made, Tensor) else made, strict=False)

@@ -100,25 +100,10 @@ def measure(
         sizes = [n for n in sizes if n * largest <= budget] or sizes[:1]
         estimate = estimated(graph, devices[:1], max(sizes))
         groups = list(_layer_groups(estimate, budget))
-        random, values = np.random.default_rng(0), graph.values()
-        inputs = {
-            name: _random_input(port, max(sizes), random) for name, port in graph.inputs.items()
-        }
-        measured, unkept = [], set[str]()
-        for layers in groups:
-            own = {name: values[name] for x in weights_of(net, layers) for name in x.names}
-            task = partial(measure_layers, net=net, layers=layers, values=own, inputs=inputs)
-            task = partial(task, sizes=sizes, seconds=seconds / len(groups), unkept=unkept)
-            what = f"measure layers {layers} of model {digest[:16]} at {sizes} samples"
-            tasks = [partial(task, on_gpu=on_gpu) for on_gpu in on_gpus]
-            measured.append(ranks.run(tasks.__getitem__, names, what))
-            sizes = [n for n in sizes if all(n in x.costs for x in measured[-1])]
-            if not sizes:
-                raise InputError(
-                    f"The layer {net.layers[layers.start].name!r} or one soon after it does not "
-                    "fit in the GPU's memory. Use smaller micro-batches."
-                )
-            inputs, unkept = measured[-1][0].outputs, measured[-1][0].unkept
+        measured = _measure_groups(
+            ranks, names, on_gpus, graph, digest, net, groups, sizes, seconds
+        )
+        sizes = [n for n in sizes if all(n in x.costs for x in measured[-1])]
         links = [measure_link(ranks, names, first, all(on_gpus)) for first in range(world_size - 1)]
         control = measure_control(ranks, names)
         contention = (
@@ -139,6 +124,41 @@ def measure(
         links=links,
         runs=[run.model_copy(update=overheads) for run in runs],
     )
+
+
+def _measure_groups(
+    ranks: Ranks,
+    names: Sequence[str],
+    on_gpus: Sequence[bool],
+    graph: Graph,
+    digest: str,
+    net: NetSpec,
+    groups: Sequence[range],
+    sizes: Sequence[int],
+    seconds: float,
+) -> list[list[LayerMeasurements]]:
+    """Every rank's measurements of each group of layers, on the outputs of the group before.
+
+    A size that does not fit in some rank's memory is left out from then on.
+    """
+    random, values = np.random.default_rng(0), graph.values()
+    inputs = {name: _random_input(port, max(sizes), random) for name, port in graph.inputs.items()}
+    measured, unkept = [], set[str]()
+    for layers in groups:
+        own = {name: values[name] for x in weights_of(net, layers) for name in x.names}
+        task = partial(measure_layers, net=net, layers=layers, values=own, inputs=inputs)
+        task = partial(task, sizes=sizes, seconds=seconds / len(groups), unkept=unkept)
+        what = f"measure layers {layers} of model {digest[:16]} at {sizes} samples"
+        tasks = [partial(task, on_gpu=on_gpu) for on_gpu in on_gpus]
+        measured.append(ranks.run(tasks.__getitem__, names, what))
+        sizes = [n for n in sizes if all(n in x.costs for x in measured[-1])]
+        if not sizes:
+            raise InputError(
+                f"The layer {net.layers[layers.start].name!r} or one soon after it does not "
+                "fit in the GPU's memory. Use smaller micro-batches."
+            )
+        inputs, unkept = measured[-1][0].outputs, measured[-1][0].unkept
+    return measured
 
 
 def _sizes(

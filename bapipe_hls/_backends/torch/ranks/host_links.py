@@ -19,7 +19,7 @@ from bapipe_host.stage import LinkClosedError
 _CLOSED = -1  # in place of a message's length
 _EXCHANGE_TAG = 0
 # Most exchanges fit in one message with their length. A second would cost a busy host milliseconds.
-_FRAME_BYTES, _LENGTH_BYTES = 256, 8
+FRAME_BYTES, LENGTH_BYTES = 256, 8
 
 
 def _join(seconds: float) -> bool:
@@ -113,15 +113,13 @@ class TorchrunPeers:
         """It goes pair by pair, not as a collective, so that an error can name who is missing."""
         wait, self._exchange_seconds = timedelta(seconds=self._exchange_seconds), self._seconds
         others = [rank for rank in range(self.rank.world_size) if rank != self.rank.number]
-        whole = len(content).to_bytes(_LENGTH_BYTES) + content
-        first = whole[:_FRAME_BYTES].ljust(_FRAME_BYTES)
-        frames = self._swap(first, dict.fromkeys(others, _FRAME_BYTES), wait)
-        ends = {
-            rank: _LENGTH_BYTES + int.from_bytes(x[:_LENGTH_BYTES]) for rank, x in frames.items()
-        }
-        sizes = {rank: max(end - _FRAME_BYTES, 0) for rank, end in ends.items()}
-        rests = self._swap(whole[_FRAME_BYTES:], sizes, wait)
-        found = {x: (frames[x] + rests[x])[_LENGTH_BYTES : ends[x]] for x in others}
+        whole = len(content).to_bytes(LENGTH_BYTES) + content
+        first = whole[:FRAME_BYTES].ljust(FRAME_BYTES)
+        frames = self._swap(first, dict.fromkeys(others, FRAME_BYTES), wait)
+        ends = {rank: LENGTH_BYTES + int.from_bytes(x[:LENGTH_BYTES]) for rank, x in frames.items()}
+        sizes = {rank: max(end - FRAME_BYTES, 0) for rank, end in ends.items()}
+        rests = self._swap(whole[FRAME_BYTES:], sizes, wait)
+        found = {x: (frames[x] + rests[x])[LENGTH_BYTES : ends[x]] for x in others}
         return [found.get(rank, content) for rank in range(self.rank.world_size)]
 
     def _swap(self, content: bytes, sizes: dict[int, int], wait: timedelta) -> dict[int, bytes]:

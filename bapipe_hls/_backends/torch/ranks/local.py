@@ -92,11 +92,8 @@ class LocalRanks:
     writes_files = True
 
     def __init__(self, world_size: int) -> None:
-        self.world_size, self._silence_limit, self._started = (
-            world_size,
-            silence_limit_seconds(),
-            False,
-        )
+        silence_limit_seconds()  # a bad setting is refused before any process starts
+        self.world_size, self._started = world_size, False
         folder = Path(tempfile.mkdtemp(prefix="bapipe-ranks-"))
         (folder / "beats").write_bytes(bytes(8 * world_size))
         (folder / "statuses").write_bytes(bytes(16 * world_size))
@@ -136,7 +133,7 @@ class LocalRanks:
             for rank, connection in enumerate(self._connections)
         ]
         futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
-        seconds = self._silence_limit if self._started else max(self._silence_limit, _START_SECONDS)
+        seconds = max(silence_limit_seconds(), 0 if self._started else _START_SECONDS)
         if silent := silent_ranks(futures, self._heartbeats.tolist, seconds):
             failure: str | None = silence_message(
                 " and ".join(names[rank] for rank in silent), seconds

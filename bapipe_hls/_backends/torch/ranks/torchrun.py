@@ -82,7 +82,8 @@ class TorchrunRanks:
     """This process's view of all the ranks. It runs only its own task, and gathers the results."""
 
     def __init__(self) -> None:
-        rank, self._silence_limit = own_rank(), silence_limit_seconds()
+        silence_limit_seconds()  # a bad setting is refused before this rank joins
+        rank = own_rank()
         self.world_size, self.writes_files = rank.world_size, rank.number == 0
         self._context = RankContext(rank)
         try:
@@ -126,11 +127,11 @@ class TorchrunRanks:
     def run(self, task_for: Callable[[int], Task[T]], names: Sequence[str], what: str) -> list[T]:
         if self._failure:
             raise RunError(self._failure)
-        own = self._context.rank.number
+        own, seconds = self._context.rank.number, silence_limit_seconds()
         future = self._thread.submit(partial(self._run_and_gather, task_for(own), what))
-        silent = silent_ranks([future], self._current_heartbeats, self._silence_limit)
+        silent = silent_ranks([future], self._current_heartbeats, seconds)
         if silent:
-            self._fail(self._describe_silence(silent, names, self._silence_limit))
+            self._fail(self._describe_silence(silent, names, seconds))
         if (error := future.exception()) and not isinstance(error, InputError):
             before = self._heartbeats
             time.sleep(_SETTLE_SECONDS)
@@ -171,7 +172,7 @@ class TorchrunRanks:
     def close(self, cleanup: Task[None] | None = None) -> None:
         """Keeps the process groups, which the next plan uses too."""
         if cleanup and not self._failure:
-            wait([self._thread.submit(partial(cleanup, self._context))], self._silence_limit)
+            wait([self._thread.submit(partial(cleanup, self._context))], silence_limit_seconds())
 
     def _stop_heartbeats(self) -> None:
         """A thread that comes back from torch while Python shuts down aborts the process."""

@@ -33,7 +33,7 @@ def no_lowerings(monkeypatch):
     """Every layer then runs as its primitives, as a new operator's would."""
     monkeypatch.setattr(launch, "LocalRanks", OwnRank)
     monkeypatch.setattr(functions, "FUNCTIONS", {})
-    monkeypatch.setattr(lowering, "_LOWERINGS", {})
+    monkeypatch.setattr(lowering, "LOWERINGS", {})
     monkeypatch.setattr(recurrent, "lstm_operands", lambda layer, _: layer.inputs)
 
 

@@ -37,7 +37,7 @@ VERSION_1 = Path(__file__).parent / "version_1"
 
 def measured(model, batch, cluster="cpu", memory=None, counts=(1,)):
     graph, devices = import_graph(model, {}), parse_cluster(cluster, memory=memory)
-    return measure(graph, model._digest, Recipe(batch, "fp32"), devices, counts, seconds=0)
+    return measure(graph, "0" * 64, Recipe(batch, "fp32"), devices, counts, seconds=0)
 
 
 def test_profile_then_plan_then_train(mlp_file, monkeypatch, capsys):
@@ -160,7 +160,7 @@ def test_sizes_that_would_fill_the_memory_are_left_out(mlp_file):
 
 
 def test_a_version_1_profile_still_plans():
-    model = bp.load(VERSION_1.parents[2] / "planner" / "version_1" / "mlp.onnx")
+    model = bp.load(VERSION_1.parents[3] / "planner" / "version_1" / "mlp.onnx")
     record = json.loads((VERSION_1 / "profile.json").read_text())
     plan = bp.plan(model, "2xcpu", batch=8, schedule="dp", profile=VERSION_1 / "profile.json")
     (run,) = (x for x in record["runs"] if x["samples"] == 8 // plan.micro_batches)

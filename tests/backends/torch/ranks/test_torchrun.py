@@ -16,7 +16,7 @@ from support.runs import PATIENCE, Run, free_port
 from support.torch_plans import bapipe_here, torch_plan
 
 pytestmark = pytest.mark.xdist_group("torch ranks")
-FAULTY = (sys.executable, "-P", str(Path(__file__).parents[2] / "support" / "faulty_ranks.py"))
+FAULTY = (sys.executable, "-P", str(Path(__file__).parents[3] / "support" / "faulty_ranks.py"))
 TRAIN = "train plan.json --data data.npz --lr 0.1 --steps 7 --json"
 
 
