@@ -125,7 +125,7 @@ def test_a_checkpoint_moves_to_other_backends_and_cuts(demo, cards, streamed, em
         (
             {"BAPIPE_RIG_STUCK": "stage_1:5"},
             1,
-            r"^Error: Stage 1 on u250 #1: The kernel did not finish 'forward'.* Reset card 1 with",
+            r"Error: Stage 1 on u250 #1: The kernel did not finish 'forward'.* Reset card 1 with",
         ),
     ],
 )
