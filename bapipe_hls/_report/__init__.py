@@ -1,1 +1,1 @@
-"""A plan as one HTML page."""
+"""A plan for people to read: its figures as text, and one HTML page that draws them."""

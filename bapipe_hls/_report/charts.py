@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.plan import Plan
 from bapipe_hls._report.timeline import KINDS
 from bapipe_hls._schedules.simulator import Event
 
@@ -13,18 +12,11 @@ _SLOWEST_LISTED = 10
 
 
 class Piece(NamedTuple):
+    """One part of a bar."""
+
     name: str
     seconds: float
     width: float
-
-
-class Contender(NamedTuple):
-    name: str
-    stages: int | None  # these are None if it does not fit
-    micro_batches: int | None
-    seconds: float | None
-    width: float
-    reason: str | None  # why it lost
 
 
 def _bars(parts: Sequence[Mapping[str, float]]) -> list[list[Piece]]:
@@ -32,13 +24,13 @@ def _bars(parts: Sequence[Mapping[str, float]]) -> list[list[Piece]]:
     return [[Piece(name, x, 100 * x / longest) for name, x in own.items()] for own in parts]
 
 
-def layers(plan: Arrangement) -> list[list[Piece]]:
-    """For each stage."""
-    return _bars(list(map(plan.layer_seconds, range(len(plan.stages)))))
+def layers(execution: Arrangement) -> list[list[Piece]]:
+    """A bar for each stage, with a piece for each of its layers."""
+    return _bars(list(map(execution.layer_seconds, range(len(execution.stages)))))
 
 
 def slowest(by_stage: Sequence[Sequence[Piece]]) -> list[tuple[int, Piece]]:
-    """With their stages. Of a layer's replicas, only the slowest."""
+    """The slowest layers, each with its stage. Only a layer's slowest replica counts."""
     found = sorted(
         ((stage, x) for stage, own in enumerate(by_stage) for x in own), key=lambda x: -x[1].seconds
     )
@@ -49,26 +41,15 @@ def slowest(by_stage: Sequence[Sequence[Piece]]) -> list[tuple[int, Piece]]:
 
 
 def spending(events: Sequence[Event]) -> list[list[Piece]]:
-    """For each stage, a step by kind of work."""
+    """A bar for each stage, which divides a step by kind of work. The last piece is the bubble."""
     step = max(x.end for x in events)
     totals = [Counter[str]() for _ in range(1 + max(x.stage for x in events))]
     for event in (x for x in events if x.sender is None):
         totals[event.stage].update({event.name: event.end - event.start})
-    for summing in (x for x in events if x.sender == x.stage):  # as far as no pass hides it
+    # An all-reduce counts only as far as no backward pass hides it.
+    for summing in (x for x in events if x.sender == x.stage):
         passes = (x.end for x in events if x.stage == summing.stage and x.name == "backward")
         exposed = summing.end - max(summing.start, max(passes, default=0.0))
         totals[summing.stage].update({summing.name: max(exposed, 0.0)})
     parts = [{kind: float(own[kind]) for kind in KINDS if own[kind]} for own in totals]
     return _bars([own | {"bubble": max(step - sum(own.values()), 0.0)} for own in parts])
-
-
-def contenders(plan: Plan) -> list[Contender]:
-    """The chosen plan first."""
-    chosen = plan._arrangement
-    own = (chosen.schedule, len(chosen.stages), chosen.micro_batches, chosen.step_seconds, None)
-    found = [own, *plan._runners_up]
-    longest = max(x[3] or 0.0 for x in found)
-    return [
-        Contender(name, stages, count, seconds, 100 * (seconds or 0.0) / longest, reason)
-        for name, stages, count, seconds, reason in found
-    ]

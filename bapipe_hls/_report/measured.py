@@ -15,7 +15,7 @@ from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_hls._schedules.trace import FORMAT_VERSION
 
 _SUMMING = ("store_gradients", "load_gradients")  # a kernel's part in an all-reduce
-_MOST_VALUES = 2**22  # an event has about ten
+_MAX_VALUES = 2**22  # An event has about ten.
 _Microseconds = Annotated[float, Field(gt=-1e15, lt=1e15)]
 
 
@@ -45,9 +45,9 @@ class _Trace(BaseModel):
     events: list[dict[str, object]] = Field(alias="traceEvents")
 
 
-def read_measured(path: Path, plan: Arrangement) -> Measured:
+def read_measured(path: Path, execution: Arrangement) -> Measured:
     data = read_versioned_json(
-        path, "trace", FORMAT_VERSION, within="otherData", values=_MOST_VALUES
+        path, "trace", FORMAT_VERSION, within="otherData", values=_MAX_VALUES
     )
     with about(path):
         if data["otherData"].get("source") != "measured":
@@ -57,7 +57,7 @@ def read_measured(path: Path, plan: Arrangement) -> Measured:
         spans = [checked(_Span, x) for x in checked(_Trace, data).events if x.get("ph") == "X"]
         origin = min((x.ts for x in spans), default=0.0)
         events = [_event(x, origin) for x in spans if x.cat in (*KINDS, *_SUMMING)]
-        _check_suits(events, plan)
+        _check_suits(events, execution)
     return Measured(str(data["otherData"].get("backend")), events)
 
 
@@ -68,15 +68,15 @@ def _event(span: _Span, origin: float) -> Event:
     return Event(name, place.micro_batch, place.stage, place.sender, start, end)
 
 
-def _check_suits(events: list[Event], plan: Arrangement) -> None:
+def _check_suits(events: list[Event], execution: Arrangement) -> None:
     """A short batch has fewer micro-batches than the plan, and may leave a replica idle."""
     found, planned = (
-        {(x.stage, x.name) for x in own if x.name in COMPUTE} for own in (events, plan.events)
+        {(x.stage, x.name) for x in own if x.name in COMPUTE} for own in (events, execution.events)
     )
     count = 1 + max((x.micro_batch or 0 for x in events), default=0)
     stages = 1 + max((max(x.stage, x.sender or 0) for x in events), default=-1)
     alike = found <= planned and {x for _, x in found} == {x for _, x in planned}
-    if not alike or stages != len(plan.stages) or count > plan.micro_batches:
+    if not alike or stages != len(execution.stages) or count > execution.micro_batches:
         raise InputError(
             f"Its passes, of {count:,} micro-batch(es) on {stages:,} stage(s), are not this "
             "plan's. Make it again with `bapipe train PLAN --trace FILE`."

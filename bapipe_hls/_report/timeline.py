@@ -1,4 +1,4 @@
-"""Lays a step's events out as rows of blocks. Places are percentages of the step."""
+"""Lays a step's events out as rows of blocks, whose edges and widths are percentages of it."""
 
 import math
 import statistics
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bapipe_hls._schedules.actions import COMPUTE
 from bapipe_hls._schedules.simulator import HOST, Event
 from bapipe_hls._schedules.trace import row_name
+from bapipe_hls._text import milliseconds
 
 KINDS = {
     "forward": "forward pass",
@@ -26,11 +27,11 @@ KINDS = {
     "several": "micro-batches drawn as one",
 }
 _ZOOMS = (1, 4, 16, 64)
-_LEAST_PIXELS, _DIGIT_PIXELS = 860, 7  # of the unzoomed plot, as the style sheet has it
+_MIN_PLOT_PIXELS, _DIGIT_PIXELS = 860, 7  # of the unzoomed plot, as the style sheet has it
 _STAGE_PIXELS, _LINK_PIXELS, _GAP_PIXELS, _AXIS_PIXELS = 20, 5, 2, 22
-_MOST_TICKS = 8
+_MAX_TICKS = 8
 _DRAWN_AT_EACH_END = 64  # micro-batches. More would slow a browser, and show nothing new.
-_LEAST_BUBBLE = 1e-9  # of the step; a shorter gap is rounding
+_MIN_BUBBLE = 1e-9  # of the step; a shorter gap is rounding
 
 
 class Block(NamedTuple):
@@ -64,22 +65,13 @@ class Timeline(NamedTuple):
     kinds: list[str]
 
 
-def duration(seconds: float) -> str:
-    unit, scale = _unit(seconds)
-    return f"{seconds / scale:,.2f} {unit}"
-
-
-def _unit(seconds: float) -> tuple[str, float]:
-    return ("s", 1.0) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-
-
 def lay_out(events: Sequence[Event]) -> Timeline:
     seconds = max(event.end for event in events)
     last = max(event.micro_batch or 0 for event in events)
     middle = range(_DRAWN_AT_EACH_END, last + 1 - _DRAWN_AT_EACH_END)
     by_row: dict[tuple[int, int], list[Event]] = defaultdict(list)
     for event in events:
-        by_row[event.stage, _place(event)].append(event)
+        by_row[event.stage, _row_order(event)].append(event)
     rows, top = [], _AXIS_PIXELS
     for (stage, place), own in sorted(by_row.items()):
         blocks = list(_blocks(own, seconds, middle, len(str(last))))
@@ -94,8 +86,8 @@ def lay_out(events: Sequence[Event]) -> Timeline:
     return Timeline(seconds, top, rows, ticks, zooms, [x for x in KINDS if x in drawn])
 
 
-def _place(event: Event) -> int:
-    """Among a stage's rows: what comes from earlier stages above it, and from later ones below."""
+def _row_order(event: Event) -> int:
+    """A stage's own row is 0. Links from earlier stages go above it, and from later ones below."""
     if event.sender is None:
         return 0
     if event.sender == HOST:
@@ -104,8 +96,11 @@ def _place(event: Event) -> int:
 
 
 def _blocks(events: Sequence[Event], seconds: float, middle: range, digits: int) -> Iterator[Block]:
+    """One row's. The micro-batches in `middle` are drawn as one, and a label has `digits`."""
+
     def block(kind: str, what: str, start: float, end: float) -> Block:
-        tip = f"{what}\n{row_name(events[0])}\n{duration(end - start)}, from {duration(start)}"
+        times = f"{milliseconds(end - start)}, from {milliseconds(start)}"
+        tip = f"{what}\n{row_name(events[0])}\n{times}"
         return Block(kind, 100 * start / seconds, 100 * (end - start) / seconds, tip)
 
     merged = [x for x in events if x.micro_batch is not None and x.micro_batch in middle]
@@ -118,12 +113,13 @@ def _blocks(events: Sequence[Event], seconds: float, middle: range, digits: int)
         for start, end in _gaps(events, seconds):
             if start not in hidden or start >= last:
                 yield block("bubble", "bubble: the stage waits", start, end)
-    for name, number, _, _, start, end in events:
+    for event in events:
+        name, number, start, end = event.name, event.micro_batch, event.start, event.end
         if number is None and end > start:
             yield block(name, KINDS[name], start, end)
         elif number is not None and number not in middle and end > start:
             own = block(name, f"{KINDS[name]}, micro-batch {number}", start, end)
-            room = own.width / 100 * _LEAST_PIXELS / (_DIGIT_PIXELS * digits + 2)
+            room = own.width / 100 * _MIN_PLOT_PIXELS / (_DIGIT_PIXELS * digits + 2)
             zoom = next((x for x in _ZOOMS if x * room >= 1 and name in COMPUTE), None)
             yield own._replace(micro_batch=number, labelled_from=zoom)
 
@@ -131,14 +127,14 @@ def _blocks(events: Sequence[Event], seconds: float, middle: range, digits: int)
 def _gaps(events: Sequence[Event], seconds: float) -> Iterator[tuple[float, float]]:
     free = 0.0
     for start, end in [*sorted((x.start, x.end) for x in events), (seconds, seconds)]:
-        if start - free > _LEAST_BUBBLE * seconds:
+        if start - free > _MIN_BUBBLE * seconds:
             yield free, start
         free = max(free, end)
 
 
 def _ticks(seconds: float, zoom: int) -> Iterator[Tick]:
-    (unit, scale), least = _unit(seconds), seconds / (zoom * _MOST_TICKS)
+    least = seconds / (zoom * _MAX_TICKS)
     decade = 10 ** math.floor(math.log10(least))
     step = next(decade * x for x in (1, 2, 5, 10) if decade * x >= least)
-    for count in range(math.ceil(seconds / step - 0.4)):  # the last label needs room
-        yield Tick(zoom, 100 * count * step / seconds, f"{count * step / scale:g} {unit}")
+    for count in range(math.ceil(seconds / step - 0.4)):  # The last label needs room.
+        yield Tick(zoom, 100 * count * step / seconds, f"{1e3 * count * step:,g} ms")

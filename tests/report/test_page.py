@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import bapipe_hls as bp
 from bapipe_hls._cli.main import app
 from bapipe_hls._planner.breakdown import dsp_shares
+from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._report.timeline import lay_out
 from bapipe_hls._schedules.simulator import Event
 from support.designs import forced_plan
@@ -94,7 +95,7 @@ def test_names_stay_text_and_nothing_is_fetched(browser, small, tmp_path):
 
 def test_the_timeline_draws_the_simulators_events_to_scale(browser, small, tmp_path):
     show(browser, small, tmp_path)
-    [plot], events = browser.execute_script(BOXES, ".scroller"), small._arrangement.events
+    [plot], events = browser.execute_script(BOXES, ".scroller"), contents_of(small).execution.events
     scale = plot["width"] / bp.simulate(small).step_seconds
     for kind in ("forward", "backward", "activation", "gradient", "update"):
         boxes = browser.execute_script(BOXES, f"rect.{kind}")
@@ -109,11 +110,12 @@ def test_hovering_gives_details_and_a_click_follows_a_micro_batch(browser, small
     show(browser, small, tmp_path)
     block = find(browser, "rect.backward")[-1]
     shown = re.fullmatch(
-        r"backward pass, micro-batch 1\nstage 1\n([\d.]+) µs, from [\d.]+ µs \(modelled\)",
+        r"backward pass, micro-batch 1\nstage 1\n([\d.]+) ms, from [\d.]+ ms \(modelled\)",
         hover(browser, block),
     )
-    expected = small._arrangement.times[1].backward
-    assert float(shown[1]) == pytest.approx(1e6 * expected, abs=0.005)
+    events = contents_of(small).execution.events
+    (event,) = (x for x in events if (x.name, x.micro_batch, x.stage) == ("backward", 1, 1))
+    assert shown[1] == f"{1e3 * (event.end - event.start):.5f}"
     ActionChains(browser, 0).click().perform()
     assert find(browser, ".picked") == find(browser, "[data-batch='1']") != []
     bubble = max(find(browser, "rect.bubble"), key=lambda x: x.rect["width"])
@@ -124,14 +126,16 @@ def test_resources_and_rivals_are_the_plans(browser, small, tmp_path):
     show(browser, small, tmp_path)
     meters, bars = (browser.execute_script(BOXES, x) for x in (".meter", ".meter span"))
     for index, stage in enumerate(bp.simulate(small).stages):
-        budget = small._arrangement.stages[index].site.budget
+        budget = contents_of(small).execution.stages[index].site.budget
         assert f"{stage.lut:,} of {budget.lut:,}" in find(browser, "#resources tr")[index + 1].text
         share = bars[5 * index]["width"] / meters[5 * index]["width"]
         assert share == pytest.approx(stage.dsp / budget.dsp, abs=0.01)
     rows = [x.text for x in find(browser, "#schedules tr")[1:]]
     assert rows[0].startswith(small.schedule)
-    assert len(rows) == 1 + len(small._runners_up) > 2
-    assert all(x.reason in row for x, row in zip(small._runners_up, rows[1:], strict=True))
+    assert len(rows) == 1 + len(contents_of(small).runners_up) > 2
+    assert all(
+        x.reason in row for x, row in zip(contents_of(small).runners_up, rows[1:], strict=True)
+    )
     shares = re.findall(r"([\d.]+)%", text_of(browser, "#dsps"))
     assert sum(map(float, shares)) == pytest.approx(100, abs=0.4)
 
@@ -198,7 +202,7 @@ def test_a_short_batch_may_leave_a_replica_idle(browser, mlp_file, tmp_path):
 
 def test_recomputing_is_not_useful_and_a_float_cell_has_five_dsps(mlp_file):
     for schedule in ("1f1b-so", "gpipe"):
-        design = forced_plan(bp.load(mlp_file), 4, 2, schedule=schedule)._design
+        design = design_of(forced_plan(bp.load(mlp_file), 4, 2, schedule=schedule))
         shares, site = dsp_shares(design), design.stages[0].site
         dsps = sum(x.budget.dsp for x in design.cluster.sites)
         useful = shares["useful"] * dsps * design.step_seconds * site.hertz
