@@ -49,13 +49,19 @@ def _output(text: str) -> None:
 
 
 def say(text: str) -> None:
+    """Prints a line of the command's result, on standard output."""
     _output(printable(text) + "\n")
 
 
 def tell(text: str) -> None:
-    """For warnings and errors, which stay out of `--json` output."""
+    """Prints a notice, a warning or an error on standard error, where it cannot spoil `--json`."""
     with suppress(OSError):
         _write(sys.stderr, printable(text) + "\n")
+
+
+def tell_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        tell(f"Warning: {warning}")
 
 
 def say_json(content: object) -> None:

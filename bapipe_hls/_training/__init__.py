@@ -1,1 +1,1 @@
-"""Training as users see it: data, the Trainer, and the loop over epochs."""
+"""Training a plan. Start with `run`, which holds the state, and `fit`, which is the loop."""

@@ -1,12 +1,17 @@
-"""The checkpoint file. It holds nothing of the cut, the cluster or the backend."""
+"""The checkpoint file, and the lock that keeps its folder to one run.
+
+A checkpoint holds nothing of the cut, the cluster or the backend. docs/formats.md gives its layout.
+"""
 
 import base64
+import fcntl
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,25 +25,20 @@ from bapipe_hls._files import is_special, remove_partials, replacing
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._text import listed
+from bapipe_hls._training.data import Position
 
-_NAME, _FORMAT, _VERSIONS = "checkpoint.safetensors", "bapipe-checkpoint", ("1", "2")
-_HEADER_BYTES, _MODEL_BYTES, _MOST_TENSORS = 2**26, 2**27, 200_000
-_VALUES, _FROZEN = "value", "frozen"
+_FILE_NAME = "checkpoint.safetensors"
+_FORMAT, _VERSIONS = "bapipe-checkpoint", ("1", "2")
+_VALUES, _FROZEN = "value", "frozen"  # Each tensor's name starts with one of these, or a moment's.
+_MAX_HEADER_BYTES = 2**26
+_MAX_MODEL_BYTES = 2**27
+_MAX_TENSORS = 200_000
+_MAX_LOCKS = 32  # A program may give each epoch's checkpoint a folder of its own.
 _DAMAGE = SafetensorError, zlib.error, OSError, ValueError, KeyError, TypeError, AttributeError
 
 
 class CheckpointWriteError(RunError):
-    """The run itself is sound."""
-
-
-class Position(NamedTuple):
-    """Of the next sample in a data set, and what the order of its samples rests on."""
-
-    epoch: int
-    sample: int
-    samples: int
-    shuffle: bool
-    seed: int
+    """A checkpoint could not be written. The run itself is sound."""
 
 
 class Counts(NamedTuple):
@@ -48,9 +48,9 @@ class Counts(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What was trained, and how."""
+    """What was trained, and how. The fields have the names of the file's metadata."""
 
-    model: bytes  # its outline
+    model: bytes  # the ONNX model without its large tensors, from `outline_of`
     input_shapes: Mapping[str, Sequence[int]]
     criterion: str  # the plan's loss
     lr: float
@@ -72,6 +72,7 @@ class Checkpoint:
 
     @property
     def tensors(self) -> Tensors:
+        """Under their names in the file."""
         groups = zip(_groups(self.optimizer), (self.values, *self.moments), strict=True)
         return {
             f"{group}/{name}": np.require(tensor, "<f4", "C")
@@ -81,6 +82,7 @@ class Checkpoint:
 
     @property
     def record(self) -> dict[str, str]:
+        """The file's metadata, but for the checksum."""
         position = self.position and self.position._asdict()
         fields = {**self.counts._asdict(), "position": position}
         record = {"format": _FORMAT, "version": "1", "optimizer": self.optimizer}
@@ -96,8 +98,10 @@ class Checkpoint:
 
     @property
     def seed(self) -> int | None:
-        holder = self.origin or self.position
-        return holder.seed if holder else None
+        """Version 1 has it only as a part of its position."""
+        if self.origin:
+            return self.origin.seed
+        return self.position.seed if self.position else None
 
 
 def _digest(record: Mapping[str, str], tensors: Tensors) -> str:
@@ -108,6 +112,7 @@ def _digest(record: Mapping[str, str], tensors: Tensors) -> str:
 
 
 def non_finite(*groups: Tensors) -> list[str]:
+    """The names of the tensors that hold infinity or NaN."""
     names = (name for group in groups for name, x in group.items() if not np.isfinite(x).all())
     return list(dict.fromkeys(names))
 
@@ -117,11 +122,11 @@ def _groups(optimizer: str) -> tuple[str, ...]:
 
 
 def checkpoint_file(folder: Path) -> Path:
-    return folder / _NAME
+    return folder / _FILE_NAME
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """The caller holds the folder's lock."""
+    """Replaces the folder's checkpoint, whole or not at all. The caller holds the lock."""
     record, tensors = checkpoint.record, checkpoint.tensors
     content = save(dict(tensors), record | {"sha256": _digest(record, tensors)})
     with writing_checkpoint(folder, checkpoint):
@@ -132,6 +137,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
 
 @contextmanager
 def writing_checkpoint(folder: Path, checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns an OSError into a CheckpointWriteError."""
     try:
         yield
     except OSError as error:
@@ -143,7 +149,7 @@ def writing_checkpoint(folder: Path, checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def read_checkpoint(folder: Path, graph: Graph | None = None) -> Checkpoint:
-    """One that is too large to be for `graph` is refused unread."""
+    """Reads and checks the file. One that is too large to be for `graph` is refused unread."""
     with about(checkpoint_file(folder)):
         try:
             _check_size(checkpoint_file(folder), graph)
@@ -155,8 +161,8 @@ def read_checkpoint(folder: Path, graph: Graph | None = None) -> Checkpoint:
             checkpoint = _parsed(record, tensors)
             if record.pop("sha256") != _digest(record, tensors):
                 raise ValueError("its checksum is wrong")
-            if spoiled := non_finite(checkpoint.values, checkpoint.frozen, *checkpoint.moments):
-                raise ValueError(f"it has infinity or NaN in {listed(spoiled)}")
+            if names := non_finite(checkpoint.values, checkpoint.frozen, *checkpoint.moments):
+                raise ValueError(f"it has infinity or NaN in {listed(names)}")
         except InputError:
             raise
         except _DAMAGE as error:
@@ -171,15 +177,17 @@ def _check_size(path: Path, graph: Graph | None) -> None:
     if is_special(path):
         raise ValueError("it is a pipe or a device")
     with path.open("rb") as file:
-        if (size := int.from_bytes(file.read(8), "little")) > _HEADER_BYTES:
-            raise ValueError(f"its header claims {size:,} bytes; the limit is {_HEADER_BYTES:,}")
-        if file.read(size).count(b'"data_offsets"') > _MOST_TENSORS:
-            raise ValueError(f"it passes the limit of {_MOST_TENSORS:,} tensors")
+        if (size := int.from_bytes(file.read(8), "little")) > _MAX_HEADER_BYTES:
+            raise ValueError(
+                f"its header claims {size:,} bytes; the limit is {_MAX_HEADER_BYTES:,}"
+            )
+        if file.read(size).count(b'"data_offsets"') > _MAX_TENSORS:
+            raise ValueError(f"it passes the limit of {_MAX_TENSORS:,} tensors")
     if graph:
         # Version 1 may hold a copy of a tied tensor for each layer that reads it.
         values = sum(x.value.nbytes * max(len(x.users), 1) for x in graph.parameters.values())
         copies = max(len(_groups(name)) for name in OPTIMIZERS)
-        if (size := path.stat().st_size) > _HEADER_BYTES + copies * values:
+        if (size := path.stat().st_size) > _MAX_HEADER_BYTES + copies * values:
             raise InputError(
                 f"It has {size:,} bytes, so it is for a larger model than this one. "
                 "Resume with the model that it was made with, or start again in another folder."
@@ -206,12 +214,73 @@ def _parsed(record: Mapping[str, str], tensors: Tensors) -> Checkpoint:
     frozen, values, *moments = groups.values()
     counts = Counts(*(json.loads(record[key]) for key in Counts._fields))
     position = json.loads(record["position"])
-    state = record["optimizer"], values, moments, counts, position and Position(**position)
+    checkpoint = Checkpoint(
+        record["optimizer"], values, moments, counts, position and Position(**position)
+    )
     if record["version"] == "1":
-        return Checkpoint(*state)
+        return checkpoint
     inflater = zlib.decompressobj()
-    model = inflater.decompress(base64.b64decode(record["model"]), _MODEL_BYTES)
+    model = inflater.decompress(base64.b64decode(record["model"]), _MAX_MODEL_BYTES)
     if not inflater.eof:
-        raise ValueError(f"its model is cut short, or passes the limit of {_MODEL_BYTES:,} bytes")
+        raise ValueError(
+            f"its model is cut short, or passes the limit of {_MAX_MODEL_BYTES:,} bytes"
+        )
     origin = Origin(model, *(json.loads(record[key]) for key in Origin._fields[1:]))
-    return Checkpoint(*state, origin, json.loads(record["data"]), frozen)
+    return replace(checkpoint, origin=origin, data=json.loads(record["data"]), frozen=frozen)
+
+
+def lock_file(folder: Path) -> Path:
+    return folder / ".lock"
+
+
+class FolderLocks:
+    """The checkpoint folders that one run holds. The system frees them if the process dies."""
+
+    def __init__(self) -> None:
+        self._held: dict[Path, _Lock] = {}
+
+    def take(self, folder: Path) -> None:
+        """Raises OSError if the folder cannot be written."""
+        path = lock_file(folder.resolve())
+        lock = self._held.pop(path, None)
+        while lock is None or not lock.is_current():  # Its last holder may have just removed it.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = _Lock(path)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another run is keeping its checkpoint in {folder}. Wait for it to end (in "
+                    "Python, close its Trainer), or give this run another folder."
+                ) from None
+        self._held[path] = lock
+        if len(self._held) > _MAX_LOCKS:
+            self._held.pop(next(iter(self._held))).release()
+
+    def release(self) -> None:
+        while self._held:
+            self._held.popitem()[1].release()
+
+
+class _Lock:
+    """It locks a file, since NFS does not share the lock of a folder among machines."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("ab")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise
+        except OSError:  # A file system that has no locks can still hold checkpoints.
+            pass
+
+    def is_current(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        with self._file, suppress(OSError):
+            if self.is_current():
+                self._path.unlink()

@@ -23,9 +23,8 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._executor.batch import Batch
 from bapipe_hls._training.checkpoint import read_checkpoint, write_checkpoint
-from bapipe_hls._training.loop import Epochs
+from bapipe_hls._training.data import DataSet, Sampler
 from support import models
 from support.autograd import accumulate, assert_match
 from support.designs import forced_plan
@@ -339,16 +338,16 @@ def test_what_has_changed_is_said_and_the_epoch_is_finished(change, said, steps,
 
 
 @pytest.mark.parametrize(("batch", "count"), [(16, 33), (16, 34), (3, 4), (2, 5)])
-def test_an_epoch_has_every_sample_and_no_batch_of_one(batch, count, folder):
-    plan = forced_plan(bp.load(folder / "m.onnx"), batch, batch)
-    epochs = Epochs(Batch({}, np.arange(count)), plan, 0, True)
-    steps = list(islice(epochs.batches(epochs.at(0)), epochs.steps_until(1, epochs.at(0))))
+def test_an_epoch_has_every_sample_and_no_batch_of_one(batch, count):
+    sampler = Sampler(DataSet({}, np.arange(count)), batch, 0, shuffle=True, needs_pairs=True)
+    first = sampler.start_of(0)
+    steps = list(islice(sampler.batches(first), sampler.steps_until(1, first)))
     seen = [x.targets for x, _ in steps]
-    assert steps[-1][1] == epochs.at(1)
+    assert steps[-1][1] == sampler.start_of(1)
     assert all(2 <= len(x) <= batch for x in seen)
     assert set(np.concatenate(seen)) == set(range(count))
     assert sum(map(len, seen)) == count + (batch == 2)
-    assert np.array_equal(next(epochs.batches(steps[-2][1]))[0].targets, seen[-1])
+    assert np.array_equal(next(sampler.batches(steps[-2][1]))[0].targets, seen[-1])
 
 
 def test_the_command_trains_on_a_lone_last_sample(train, tmp_path):

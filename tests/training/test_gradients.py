@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import bapipe_hls as bp
+from bapipe_hls._training.run import TrainingRun
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import accumulate, assert_match, autograd, pipeline_gradients, random_data
@@ -36,8 +37,9 @@ def planned(build, tmp_path, stages, **options):
 
 @contextmanager
 def fast(plan):
-    with bp.Trainer(plan, lr=0) as trainer:
-        yield trainer._pipeline
+    with TrainingRun(plan, lr=0) as run:
+        run.start()
+        yield run.backend
 
 
 def assert_verified(plan):

@@ -1,7 +1,8 @@
-"""`bapipe plan`."""
+"""`bapipe plan`, `simulate` and `report`: making a plan, and showing it."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,13 +13,20 @@ from bapipe_hls._cli.options import (
     Freeze,
     InputShape,
     ModelFile,
+    PlanFile,
     Unfreeze,
     named_shapes,
 )
-from bapipe_hls._cli.terminal import working
-from bapipe_hls._files import check_output
+from bapipe_hls._cli.terminal import say, say_json, say_table, tell_warnings, working
+from bapipe_hls._errors import RunError
+from bapipe_hls._files import check_output, write_atomically
 from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES
+
+if TYPE_CHECKING:
+    from bapipe_hls._report.figures import PlanFigures, StageFigures
+
+_MAX_LAYERS_LISTED = 8
 
 
 def plan(
@@ -30,7 +38,7 @@ def plan(
     micro_batches: Annotated[int | None, typer.Option(help="Exactly this many.")] = None,
     schedule: Annotated[
         str | None,
-        typer.Option(help=f"One of {', '.join(SCHEDULES)}."),
+        typer.Option(help=f"One of {', '.join(SCHEDULE_NAMES)}."),
     ] = None,
     split_layers: Annotated[bool, typer.Option(help="Let a cut run through a layer.")] = True,
     spill_weights: Annotated[
@@ -62,7 +70,6 @@ def plan(
 
     Example: bapipe plan net.onnx --cluster 2xzcu104 --batch 64 -o plan.json
     """
-    from bapipe_hls._cli.plans import show_plan
     from bapipe_hls._cluster.cluster_spec import cluster_files
 
     check_output(output, model, profile, *cluster_files(cluster))
@@ -92,3 +99,143 @@ def plan(
     if output:
         result.save(output)
     show_plan(result, as_json)
+
+
+def simulate(
+    plan_file: PlanFile,
+    trace: Annotated[Path | None, typer.Option(help="Save the timeline, for Perfetto.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one step with the cycle-level model.
+
+    Example: bapipe simulate plan.json --trace timeline.json
+    """
+    from bapipe_hls._planner.plan import contents_of
+    from bapipe_hls._schedules.trace import chrome_trace
+
+    with working("Simulating"):
+        loaded = bp.load_plan(plan_file)
+    if trace:
+        contents = contents_of(loaded)
+        check_output(trace, plan_file, *contents.model._files)
+        write_atomically(trace, chrome_trace(contents.execution.events).encode())
+    show_plan(loaded, as_json)
+
+
+def report(
+    plan_file: PlanFile,
+    output: Annotated[Path, typer.Option(*OUTPUT, help="The HTML file.")],
+    trace: Annotated[
+        Path | None, typer.Option(help="Add the step that `train --trace` measured.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Add the cycles that the checked emulation counts.")
+    ] = False,
+) -> None:
+    """Draw a plan's timeline, stages, resources and rivals on one HTML page.
+
+    Example: bapipe report plan.json -o report.html
+    """
+    from bapipe_hls._planner.plan import contents_of, design_of
+    from bapipe_hls._report.measured import read_measured
+    from bapipe_hls._report.page import report_page
+    from bapipe_hls._verify import verify as verification
+
+    with working("Drawing"):
+        plan = bp.load_plan(plan_file)
+        contents = contents_of(plan)
+        check_output(output, plan_file, trace, *contents.model._files)
+        measured = read_measured(trace, contents.execution) if trace else None
+        checks = verification.verify(design_of(plan), 1) if verify else None
+        write_atomically(output, report_page(plan, measured, checks).encode())
+    tell_warnings(plan.warnings)
+    say(f"The report is in {output}.")
+    if checks and not checks.ok:
+        raise RunError("Verification failed. The report lists the faults.")
+
+
+def show_plan(plan: "bp.Plan", as_json: bool = False) -> None:
+    from bapipe_hls._report.figures import plan_figures
+
+    tell_warnings(plan.warnings)
+    if as_json:
+        say_json(_as_json(plan))
+        return
+    figures = plan_figures(plan)
+    say(
+        f"{figures.title}: {figures.precision}, {figures.optimizer}, {figures.schedule}, batch "
+        f"{figures.batch} as {figures.micro_batches} x {figures.micro_batch_samples}\n"
+    )
+    _show_stage_table(figures)
+    say("")
+    for index, stage in enumerate(figures.stages):
+        _show_stage(index, stage, figures.has_replicas)
+    say(
+        f"\nModelled, not measured: the table, {figures.step} a step, "
+        f"{figures.samples_per_second} samples/s. The times rest on {figures.basis}.\n"
+        f"The bottleneck is {figures.bottleneck}, at {figures.bottleneck_time} a micro-batch. "
+        f"The bubble is {figures.bubble} of the step."
+    )
+    if figures.runners_up:
+        _show_runners_up(figures)
+
+
+def _as_json(plan: "bp.Plan") -> dict[str, object]:
+    from bapipe_hls._planner.plan import contents_of
+
+    result = asdict(bp.simulate(plan))
+    return result | {
+        "stages": [{k: v for k, v in stage.items() if v is not None} for stage in result["stages"]],
+        "source": "modelled",
+        "warnings": plan.warnings,
+        "runners_up": [x._asdict() for x in contents_of(plan).runners_up],
+    }
+
+
+def _show_stage_table(figures: "PlanFigures") -> None:
+    rows = []
+    for index, stage in enumerate(figures.stages):
+        row: dict[str, object] = {
+            "Stage": index,
+            "Device": stage.device,
+            "Fwd ms": stage.forward_ms,
+            "Bwd ms": stage.backward_ms,
+            "Held": stage.in_flight,
+        }
+        if stage.engine:  # The table has no room for DRAM, so `_show_stage` gives that.
+            row["Array"] = stage.engine.array
+            row |= {x.name: f"{x.used}/{x.budget}" for x in stage.resources if x.name != "DRAM"}
+        else:
+            row |= {x.name: f"{x.used} of {x.budget}" for x in stage.resources}
+        rows.append(row)
+    say_table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def _show_stage(index: int, stage: "StageFigures", is_replica: bool) -> None:
+    names = stage.layers
+    if is_replica:
+        names = (f"the whole model, for {stage.micro_batches} micro-batch(es)",)
+    elif len(names) > _MAX_LAYERS_LISTED:
+        names = (*names[:3], f"({len(names) - 6} more)", *names[-3:])
+    say(f"Stage {index}: {', '.join(names)}")
+    if stage.recomputes:
+        say("  It keeps only its inputs, and recomputes the rest.")
+    if stage.engine and stage.dram:
+        paged = stage.engine.weights_paged
+        weights = f", and pages {paged} of its weights in from there" if paged else ""
+        say(f"  It uses {stage.dram} of DRAM{weights}.")
+
+
+def _show_runners_up(figures: "PlanFigures") -> None:
+    from bapipe_hls._planner.runners_up import ONE_STAGE
+
+    if any(x.name not in (DATA_PARALLEL, ONE_STAGE) for x in figures.runners_up):
+        if len(figures.stages) == 1:
+            say("One stage is faster than any pipeline that was found.")
+        elif figures.has_replicas:
+            say("Data parallelism is faster than any pipeline that was found.")
+    say("")
+    say_table(
+        ["Runner-up", "Stages", "Micro-batches", "Step", "Why it lost"],
+        ([x.name, x.stages, x.micro_batches, x.step, x.reason] for x in figures.runners_up),
+    )

@@ -1,4 +1,4 @@
-"""`bapipe profile`."""
+"""`bapipe profile`: measuring a model's layers in torch, for the planner."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +10,6 @@ from bapipe_hls._cli.options import OUTPUT, Freeze, InputShape, ModelFile, Unfre
 from bapipe_hls._cli.terminal import say, say_table, working
 from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output
-from bapipe_hls._recipe.recipe import Recipe
 
 if TYPE_CHECKING:
     from bapipe_hls._planner.gpu.measured import Measurements
@@ -46,14 +45,24 @@ def profile(
     from bapipe_hls._executor.peers import own_rank
     from bapipe_hls._planner.gpu.measured import write_measurements
     from bapipe_hls._planner.subjects import graph_for
+    from bapipe_hls._recipe.recipe import Recipe
     from bapipe_hls._training.backends import require_torch
 
     require_torch("bapipe profile")
     if not 0 <= seconds <= _LONGEST_SECONDS:
         raise InputError(f"--seconds must be from 0 to {_LONGEST_SECONDS:,}, not {seconds:g}.")
-    frozen, shapes = (tuple(freeze or ()), tuple(unfreeze or ())), named_shapes(input_shape)
-    recipe = Recipe(batch, "fp32", optimizer, loss, batchnorm, *frozen, shapes)
-    devices, loaded = None if cluster is None else parse_cluster(cluster), bp.load(model)
+    recipe = Recipe(
+        batch,
+        precision="fp32",
+        optimizer=optimizer,
+        loss=loss,
+        batchnorm=batchnorm,
+        freeze=tuple(freeze or ()),
+        unfreeze=tuple(unfreeze or ()),
+        input_shapes=named_shapes(input_shape),
+    )
+    devices = None if cluster is None else parse_cluster(cluster)
+    loaded = bp.load(model)
     if devices and devices.has_fpgas:
         raise InputError(
             f"{devices} is of FPGAs, whose times come from the cycle model and need no profile. "
@@ -74,13 +83,14 @@ def profile(
 
 def _show(found: "Measurements") -> None:
     from bapipe_hls._cluster.units import format_size
+    from bapipe_hls._report.figures import in_ms
 
     rows = []
     for run in found.runs:
         layers = run.layers.values()
-        forward = 1e3 * sum(x.forward_seconds for x in layers)
-        backward = 1e3 * sum(x.backward_seconds for x in layers)
-        times = (f"{x:,.3f}" for x in (forward, backward, (forward + backward) / run.samples))
+        forward = sum(x.forward_seconds for x in layers)
+        backward = sum(x.backward_seconds for x in layers)
+        times = map(in_ms, (forward, backward, (forward + backward) / run.samples))
         kept = format_size(sum(x.kept_bytes or 0 for x in layers))
         rows.append([run.device, run.samples, *times, kept])
     say_table(["Device", "Samples", "Fwd ms", "Bwd ms", "ms a sample", "Kept"], rows)

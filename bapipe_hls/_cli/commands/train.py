@@ -1,22 +1,18 @@
-"""`bapipe train`."""
+"""`bapipe train` and `demo`. The loop is in `_training.fit`, and `_cli.training` draws it."""
 
-import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import bapipe_hls as bp
-from bapipe_hls._cli.options import (
-    OUTPUT,
-    AsJson,
-    PlanFile,
-)
-from bapipe_hls._cli.terminal import say_json, tell
-from bapipe_hls._errors import InputError, RunError
+from bapipe_hls._cli.commands.plan import show_plan
+from bapipe_hls._cli.options import OUTPUT, AsJson, PlanFile
+from bapipe_hls._cli.terminal import say, say_json, tell_warnings, working
+from bapipe_hls._errors import RunError
+from bapipe_hls._files import check_output, write_atomically
 
 _BACKENDS = "emu (the kernels, in software), xrt (Alveo), pynq (Zynq and Kria) or torch."
-_CHECKPOINT_EVERY = 100
 
 
 def train(
@@ -54,7 +50,7 @@ def train(
         Path | None, typer.Option(metavar="DIR", help="Keep a checkpoint there.")
     ] = None,
     checkpoint_every: Annotated[
-        int | None, typer.Option(min=1, help=f"Steps between them; {_CHECKPOINT_EVERY} by default.")
+        int | None, typer.Option(min=1, help="Steps between them; 100 by default.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from it; --steps is the total.")
@@ -68,61 +64,95 @@ def train(
 
     Example: bapipe train plan.json --data train.npz --lr 0.02 --epochs 2 -o trained.onnx
     """
-    from bapipe_hls._cli.plans import show_warnings
-    from bapipe_hls._cli.training import Settings, notify, run_training, show_training
+    from bapipe_hls._cli.training import TerminalCallbacks, result_json, show_result
     from bapipe_hls._executor.peers import own_rank
-    from bapipe_hls._training.data_file import read_data
-    from bapipe_hls._training.keeping import Saving
-    from bapipe_hls._training.outputs import check_outputs, files_of_build
-    from bapipe_hls._training.trainer import graph_to_train
+    from bapipe_hls._training.backends import BOARD_BACKENDS
+    from bapipe_hls._training.fit import Callbacks, FitOptions, fit
+    from bapipe_hls._training.run import TrainingRun
 
-    if steps and epochs:
-        raise InputError("Give --steps or --epochs, not both.")
-    if checkpoint is None and (resume or checkpoint_every):
-        raise InputError("--resume and --checkpoint-every need --checkpoint DIR.")
-    if eval_file is None and eval_split is not None:
-        raise InputError("--eval-split needs --eval FILE.")
-    loaded = bp.load_plan(plan_file)
-    inputs = plan_file, *loaded._model._files, data, eval_file, *files_of_build(build)
-    check_outputs(output, trace, checkpoint, inputs)
-    speaks = own_rank().number == 0
-    if speaks:
-        show_warnings(loaded)
-    graph, loss = graph_to_train(loaded), loaded._arrangement.recipe.loss
-    samples = read_data(data, graph, loss, tell, split=data_split)
-    held_out = read_data(eval_file, graph, loss, tell, True, eval_split) if eval_file else None
-    if output is None and checkpoint is None:
-        notify("without -o, the trained weights are not kept.")
-    saving = Saving(checkpoint, checkpoint_every or _CHECKPOINT_EVERY) if checkpoint else None
-    settings = Settings(
-        lr,
-        epochs or 1,
-        steps,
-        weight_decay,
-        seed,
-        shuffle,
-        backend,
-        reinit,
-        bf16,
-        build,
-        timeout,
-        trace,
-        saving,
-        resume,
+    options = FitOptions(
+        epochs=epochs,
+        steps=steps,
+        shuffle=shuffle,
+        data_split=data_split,
+        eval=eval_file,
+        eval_split=eval_split,
+        output=output,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        trace=trace,
     )
-    result = run_training(loaded, settings, samples, held_out, output)
-    if held_out and not result["stopped_by"]:
-        is_seen = held_out.has_inputs_of(samples)
-        result |= {"eval_arrays": list(held_out.arrays), "eval_is_training_data": is_seen}
-        if is_seen:
-            notify("--eval has the training data, so its score says nothing of new samples.")
-    result["data_arrays"], trace_error = list(samples.arrays), result.pop("trace_error", None)
-    if speaks and as_json:
-        say_json(result)
-    elif speaks:
-        show_training(result, held_out)
-    if name := result["stopped_by"]:
-        notify(f"{name} stopped the run." + " To go on, add --resume." * bool(checkpoint))
-        raise typer.Exit(128 + signal.Signals[name])
-    if trace_error:
-        raise RunError(f"{trace_error} The training itself is whole, and all else was written.")
+    plan = bp.load_plan(plan_file)
+    is_first_process = own_rank().number == 0  # Under torchrun, the others print nothing.
+    callbacks = TerminalCallbacks() if is_first_process else Callbacks()
+    with TrainingRun(
+        plan,
+        backend,
+        lr=lr,
+        weight_decay=weight_decay,
+        seed=seed,
+        reinit=reinit,
+        bf16=bf16,
+        build=build,
+        timeout=timeout,
+        trace=trace is not None,
+    ) as run:
+        run.input_files.add(plan_file)
+        if is_first_process:
+            tell_warnings(plan.warnings)
+        if output is None and checkpoint is None:
+            callbacks.on_notice("without -o, the trained weights are not kept.")
+        if build and run.backend_name not in BOARD_BACKENDS:
+            callbacks.on_notice(
+                f"--build is for --backend {' or '.join(BOARD_BACKENDS)}. This run is on "
+                f"{run.backend_name}, with no board."
+            )
+        result = fit(run, data, options, callbacks)
+    if is_first_process and as_json:
+        say_json(result_json(result))
+    elif is_first_process:
+        show_result(result)
+    if result.stopped_by:
+        advice = " To go on, add --resume." if checkpoint else ""
+        callbacks.on_notice(f"{result.stopped_by.name} stopped the run.{advice}")
+        raise typer.Exit(128 + result.stopped_by)
+    if result.trace_error:
+        raise RunError(
+            f"{result.trace_error} The training itself is whole, and all else was written."
+        )
+
+
+def demo(
+    output: Annotated[Path, typer.Option(*OUTPUT, help="The folder for its files.")] = Path(
+        "bapipe-demo"
+    ),
+) -> None:
+    """Plan, generate, emulate and train a CNN on bundled digits.
+
+    Example: bapipe demo -o bapipe-demo
+    """
+    from bapipe_hls._backends.emulator.compiler import find_compiler
+    from bapipe_hls._cli.training import TerminalCallbacks, show_result
+    from bapipe_hls._demo import digits
+    from bapipe_hls._training.fit import FitOptions, fit
+    from bapipe_hls._training.run import TrainingRun
+
+    find_compiler()
+    model_path, plan_path = output / "digits-cnn.onnx", output / "digits-plan.json"
+    trained_path = output / "digits-trained.onnx"
+    check_output(trained_path, model_path, plan_path)
+    write_atomically(model_path, digits.untrained_cnn(seed=0).SerializeToString())
+    with working("Planning and generating"):
+        plan = bp.plan(bp.load(model_path), "2xzcu104", batch=32, stages=2, optimizer="adam")
+        plan.save(plan_path)
+        project = bp.generate(plan, output / "hls")
+    show_plan(plan)
+    data, held_out = digits.digits()
+    say(f"\nTraining on the generated C++, with {len(data):,} {digits.CREDIT}.")
+    options = FitOptions(epochs=10, eval=(held_out.inputs, held_out.targets), output=trained_path)
+    with TrainingRun(plan, lr=2e-3) as run:
+        result = fit(run, (data.inputs, data.targets), options, TerminalCallbacks())
+    show_result(result)
+    say(f"\nThe HLS project is in {project.absolute()}")
+    say(f"The plan and the trained model are in {output.absolute()}")

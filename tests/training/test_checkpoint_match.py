@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
-from bapipe_hls._training import trainer as trainers
+from bapipe_hls._training.backends import BACKENDS
 from support import models
 from support.designs import forced_plan
 from support.graphs import node, normal, write_graph
@@ -25,7 +25,7 @@ class Held:
 
 @pytest.fixture(autouse=True)
 def _no_kernels(monkeypatch):
-    monkeypatch.setitem(trainers.BACKENDS, "emu", lambda *_: Held())
+    monkeypatch.setitem(BACKENDS, "emu", lambda *_: Held())
 
 
 def opened(model, reinit=False, **options):
@@ -35,10 +35,10 @@ def opened(model, reinit=False, **options):
 def resume(first, second, folder, **options):
     with opened(first, reinit=True, freeze=options.get("freeze", ())) as trainer:
         trainer.save_checkpoint(folder)
-        expected = trainer._values()
+        expected = trainer.state_dict()
     with opened(second, **options) as trainer:
         trainer.load_checkpoint(folder)
-        np.testing.assert_equal(trainer._values(), expected)
+        torch.testing.assert_close(trainer.state_dict(), expected, rtol=0, atol=0)
 
 
 def branches(path, act="Relu", alpha=0.1, turned=False, swapped=False, prefix="", **tensors):

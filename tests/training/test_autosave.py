@@ -15,8 +15,8 @@ import pytest
 import bapipe_hls as bp
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.stage_threads import StageThreads
-from bapipe_hls._training import keeping, signals
-from bapipe_hls._training.checkpoint import read_checkpoint
+from bapipe_hls._training import autosave
+from bapipe_hls._training.checkpoint import Counts, read_checkpoint
 from support.designs import forced_plan
 from support.forks import finish, forked, start
 from support.graphs import mlp_data, node, normal, run_onnxruntime, small_mlp, write_graph
@@ -66,7 +66,8 @@ def at_update(number, fault):
         return real(self, lr, weight_decay, step)
 
     def prepare():
-        keeping._FREE_SECONDS, Pipeline.step_optimizer = 1e9, update  # the machine may be busy
+        autosave.FREE_SNAPSHOT_SECONDS = 1e9  # The machine may be busy.
+        Pipeline.step_optimizer = update
 
     return prepare
 
@@ -80,7 +81,7 @@ def exhaust(_):
 
 
 def signal_twice(_):
-    signals._ECHO_SECONDS = -1
+    autosave.REPEATED_SIGNAL_SECONDS = -1
     for _ in range(2):
         signal.raise_signal(signal.SIGINT)
 
@@ -152,23 +153,23 @@ def test_a_reader_that_leaves_does_not_end_the_run(sink, status, folder, train, 
     assert (tmp_path / "out.onnx").read_bytes() == (folder / "4.onnx").read_bytes()
 
 
-def test_copies_of_the_weights_thin_out_as_they_cost_more(monkeypatch):
-    """On a clock of its own: a step takes 1 s and a copy 3 s."""
-    now, trainer = [0.0], mock.Mock(steps=0)
-    trainer._pipeline.in_any_process = bool
+def test_snapshots_thin_out_as_they_cost_more(monkeypatch):
+    """On a clock of its own: a step takes 1 s and a snapshot 3 s."""
+    taken, run = [], mock.Mock(steps=0)
+    run.backend.in_any_process = bool
 
-    def state(whole):
-        now[0] += 3
-        return keeping.Checkpoint("sgd", {}, [], mock.Mock(steps=trainer.steps), None)
+    def snapshot(resumable):
+        taken.append(run.steps)
+        return mock.Mock(counts=Counts(run.steps))
 
-    trainer._state = state
-    monkeypatch.setattr(keeping, "time", mock.Mock(time, perf_counter=lambda: now[0]))
-    keeper = keeping.Keeper(trainer, "out.onnx", None, None, print)
-    for trainer.steps in range(1, 10_001):
-        keeper.count(1.0)
-        keeper.keep_up()
-        assert trainer.steps - keeper._copy.counts.steps < 300
-    assert now[0] < 0.021 * 10_000
+    run.snapshot = snapshot
+    monkeypatch.setattr(autosave, "time", mock.Mock(time, perf_counter=lambda: 3 * len(taken)))
+    saver = autosave.Autosaver(run, "out.onnx", None, 100, print)
+    for run.steps in range(1, 10_001):
+        saver.record_step(1.0)
+        saver.save_if_due()
+        assert run.steps - taken[-1] < 300
+    assert 3 * len(taken) < 0.021 * 10_000
 
 
 def test_the_held_out_arrays_are_scored_and_named(folder, train, tmp_path):

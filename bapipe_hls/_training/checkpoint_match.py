@@ -1,7 +1,7 @@
-"""Whether a checkpoint is for this model.
+"""Matches a checkpoint to a plan: refuses one of another model, and gives the values to load.
 
-Both models go through today's importer, and their graphs are compared. So nothing that is stored
-depends on our classes, or on how a release reads ONNX.
+The checkpoint's model and the plan's both go through today's importer, and their graphs are
+compared. So nothing that is stored depends on our classes, or on how a release reads ONNX.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ _ADVICE = (
 def check_suits(
     checkpoint: Checkpoint, optimizer: str, graph: Graph, changing: Collection[str]
 ) -> None:
-    """`changing` names the tensors that the plan changes."""
+    """Refuses another optimizer, or other tensors than the `changing` ones that the plan trains."""
     if checkpoint.optimizer != optimizer:
         raise InputError(
             f"It holds the state of {checkpoint.optimizer}, but the plan's optimizer is "
@@ -48,7 +48,8 @@ def check_suits(
 
 
 def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: Recipe) -> None:
-    """`own` is what a checkpoint of this model would say. Version 1 says nothing of its model."""
+    """Refuses another loss, or a model that computes something else. `own` is the origin that this
+    run would write. Version 1 says nothing of its model, so it passes."""
     saved = checkpoint.origin
     if saved is None:
         return
@@ -60,7 +61,7 @@ def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: 
     if saved.model == own.model:
         return
     options = recipe.freeze, recipe.unfreeze
-    graph = import_graph(model, recipe.input_shapes, *options)  # the plan's has split layers
+    graph = import_graph(model, recipe.input_shapes, *options)  # The plan's may be split.
     shapes = recipe.input_shapes or {name: tuple(x) for name, x in saved.input_shapes.items()}
     values = {**checkpoint.values, **checkpoint.frozen}
     try:
@@ -79,7 +80,7 @@ def check_same_model(checkpoint: Checkpoint, own: Origin, model: Model, recipe: 
         )
 
 
-def starting_values(
+def values_to_load(
     checkpoint: Checkpoint, model: Model, graph: Graph, recipe: Recipe
 ) -> dict[str, Floats]:
     """What a backend loads to resume: the checkpoint's tensors, and the model's for the rest."""
@@ -94,14 +95,14 @@ def starting_values(
 
 
 def _fingerprints(graph: Graph, changing: Collection[str]) -> dict[str, str]:
-    """For each activation, a digest of how it is computed. Neither running order counts, nor any
-    name but a trained tensor's."""
+    """For each activation, a digest of how it is computed. It depends neither on the running order
+    nor on any name, except those of the `changing` tensors."""
     found = {name: str(place) for place, name in enumerate(graph.inputs)}
     shapes = {name: port.shape for name, port in graph.inputs.items()}
     from_input = set(graph.inputs)
 
     def source(x: str | Weight) -> str:
-        return _weight(graph, x, changing) if isinstance(x, Weight) else found[x]
+        return _weight_digest(graph, x, changing) if isinstance(x, Weight) else found[x]
 
     for layer in graph.layers:
         operands = [x for x in layer.inputs if x]
@@ -110,8 +111,10 @@ def _fingerprints(graph: Graph, changing: Collection[str]) -> dict[str, str]:
         # What is computed from weights alone may have a copy for each sample of the example batch.
         is_sized = not from_input.isdisjoint(x for x in operands if isinstance(x, str))
         from_input.update(layer.outputs if is_sized else ())
-        if isinstance(layer.operation, ops.Reshape) or (not is_sized and _copies(layer, sizes[0])):
-            found[layer.outputs[0]] = source(operands[0])  # its readers show its shape
+        if isinstance(layer.operation, ops.Reshape) or (
+            not is_sized and _is_batch_copy(layer, sizes[0])
+        ):
+            found[layer.outputs[0]] = source(operands[0])  # Its readers show its shape.
             continue
         sources = [x and source(x) for x in layer.inputs]
         call = _hashed((layer.operation, sources, (sizes, layer.shapes) if is_sized else ()))
@@ -119,14 +122,14 @@ def _fingerprints(graph: Graph, changing: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _copies(layer: Layer, shape: Shape) -> bool:
-    """Whether it makes such copies, or takes the first of them as the importer does."""
+def _is_batch_copy(layer: Layer, shape: Shape) -> bool:
+    """Whether it copies a weight for each sample, or takes the first such copy."""
     first = tuple(range(1 if axis == 1 else size) for axis, size in enumerate(shape))
     return layer.operation in (ops.Expand(), ops.Slice((first,)))
 
 
-def _weight(graph: Graph, weight: Weight, changing: Collection[str]) -> str:
-    """Its trained parts by name, and the rest by value, less the axes that only repeat."""
+def _weight_digest(graph: Graph, weight: Weight, changing: Collection[str]) -> str:
+    """Trained parts count by their names. The rest count by value, less axes that only repeat."""
     values = np.zeros(weight.shape, np.float32)
     for part in (x for x in weight.parts if x.name not in changing):
         values += rearranged(graph.parameters[part.name].value, part.steps, hole=0)
