@@ -15,8 +15,13 @@ from typing import NamedTuple, Self
 from bapipe_hls._errors import BapipeError, RunError
 from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._files import is_special
-from bapipe_hls._training.checkpoint import Checkpoint, CheckpointWriteError, write_checkpoint
-from bapipe_hls._training.run import DiscardedStepError, TrainingRun
+from bapipe_hls._training.checkpoint import (
+    Checkpoint,
+    CheckpointWriteError,
+    checkpoint_file,
+    write_checkpoint,
+)
+from bapipe_hls._training.run import DiscardedStepError, DivergedError, TrainingRun
 
 # Snapshots may take this long in all, and beyond that this share of the time that the steps take.
 FREE_SNAPSHOT_SECONDS = 0.5
@@ -54,11 +59,12 @@ class Autosaver:
         self._writes_files = run.backend.writes_files
         self._first_step = run.steps
         self._finished_step = run.steps  # `run.steps` also counts an update that was cut short
-        self._checkpoint_step = run.steps
+        self._checkpoint_step = run.steps if folder and checkpoint_file(folder).exists() else 0
         self._next_snapshot_step = run.steps
         self._snapshot_seconds = self._step_seconds = 0.0
         self._snapshot: Checkpoint | None = None
         self._saved_model: _SavedModel | None = None
+        self._side_folder: Path | None = None  # with the last state of a run that diverged
 
     def __enter__(self) -> None:
         pass
@@ -94,6 +100,13 @@ class Autosaver:
         """Says what a run that ended early has left."""
         if self._folder and self._checkpoint_step:
             self._notify(f"{self._folder} has the checkpoint of step {self._checkpoint_step:,}.")
+        if self._side_folder and self._snapshot:
+            self._notify(
+                f"{self._side_folder} has the checkpoint of step {self._snapshot.counts.steps:,}, "
+                "whose weights may already be too large to train on. Resume from "
+                f"{self._folder} with a lower learning rate. If bad data was the cause, you can "
+                f"go on from --checkpoint {self._side_folder} instead."
+            )
         if self._saved_model:
             steps, path = self._saved_model
             where = f"are in {path}" if path else "could not be written anywhere"
@@ -137,22 +150,34 @@ class Autosaver:
 
     def _rescue(self, error: BaseException) -> None:
         """A new snapshot is tried only if no update was cut short, and all processes will try."""
-        is_in_every_process = own_rank().total == 1 or isinstance(error, DiscardedStepError)
+        is_in_every_process = own_rank().world_size == 1 or isinstance(error, DiscardedStepError)
         if self._is_wanted and is_in_every_process and self._run.steps == self._finished_step > 0:
             with suppress(Exception):  # The stages may be gone, and `error` is the one to report.
                 self._current_snapshot()
-        self._write_snapshot(with_checkpoint=not isinstance(error, CheckpointWriteError))
+        self._write_snapshot(error)
 
-    def _write_snapshot(self, with_checkpoint: bool = True) -> None:
-        """Writes the latest one, which needs nothing of the stages."""
+    def _write_snapshot(self, error: BaseException | None = None) -> None:
+        """Writes the latest one after `error`, which needs nothing of the stages."""
         snapshot = self._snapshot
         if snapshot is None or not self._writes_files or self._saved_model:
             return
-        if with_checkpoint:
-            with suppress(CheckpointWriteError, MemoryError):
+        steps = snapshot.counts.steps
+        with suppress(CheckpointWriteError, OSError, MemoryError):
+            if isinstance(error, DivergedError) and self._folder and self._checkpoint_step:
+                self._write_beside_checkpoint(self._folder, snapshot)
+            elif not isinstance(error, CheckpointWriteError):
                 self._write_checkpoint(snapshot)
-        if self._output or (self._folder and self._checkpoint_step < snapshot.counts.steps):
-            self._saved_model = _SavedModel(snapshot.counts.steps, self._write_anywhere(snapshot))
+        is_in_checkpoint = self._side_folder or self._checkpoint_step >= steps
+        if self._output or (self._folder and not is_in_checkpoint):
+            self._saved_model = _SavedModel(steps, self._write_anywhere(snapshot))
+
+    def _write_beside_checkpoint(self, folder: Path, snapshot: Checkpoint) -> None:
+        """Weights blow up some steps before they overflow. So the last finite ones of a run that
+        diverged must not replace a checkpoint that may be the only sound one."""
+        if snapshot.counts.steps > self._checkpoint_step:
+            side_folder = _unused_path(folder, f"step-{snapshot.counts.steps}")
+            write_checkpoint(side_folder, snapshot)
+            self._side_folder = side_folder
 
     def _write_anywhere(self, snapshot: Checkpoint) -> Path | None:
         with suppress(OSError):  # There may be no temporary folder either.
@@ -174,11 +199,15 @@ def _rescue_paths(output: Path | None, steps: int) -> Iterator[Path]:
             folders.insert(0, output.parent)
     name = f"{output.stem[:48] if output else 'trained'}.step-{steps}"
     for folder in folders:
-        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        paths = (folder / f"{name}{ending}.onnx" for ending in endings)
         with suppress(OSError):
-            yield next(path for path in paths if not path.exists() and not path.is_symlink())
+            yield _unused_path(folder, name, ".onnx")
     yield Path(tempfile.mkdtemp(prefix="bapipe-")) / f"{name}.onnx"
+
+
+def _unused_path(folder: Path, name: str, suffix: str = "") -> Path:
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (folder / f"{name}{ending}{suffix}" for ending in endings)
+    return next(path for path in paths if not path.exists() and not path.is_symlink())
 
 
 class StopSignals:

@@ -40,7 +40,7 @@ def files_of_build(build: Path | None) -> list[Path]:
 
 
 def _check_one_process(name: str) -> None:
-    if own_rank().total > 1:
+    if own_rank().world_size > 1:
         raise InputError(f"The {name} backend runs in one process. Start it without torchrun.")
 
 

@@ -323,7 +323,7 @@ def _check_processes_agree(
     total_steps: int,
 ) -> None:
     """Each host reads files of its own, and one that differed would spoil the run unseen."""
-    if own_rank().total == 1:
+    if own_rank().world_size == 1:
         return
     start = sampler.start_of(0), checkpoint and checkpoint.digest
     training = total_steps, run.lr, run.weight_decay, run.reinit

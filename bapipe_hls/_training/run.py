@@ -50,7 +50,11 @@ _MAX_TIMEOUT_SECONDS = 1e8
 _ADVICE = "Lower the learning rate, or scale the inputs."
 
 
-class DiscardedStepError(RunError):
+class DivergedError(RunError):
+    """Training met infinity or NaN. The weights of the steps before may be huge already."""
+
+
+class DiscardedStepError(DivergedError):
     """A step met infinity or NaN. The weights are as they were before it."""
 
 
@@ -171,7 +175,7 @@ class TrainingRun:
         )
         if stages := self.backend.step_optimizer(rate, self.weight_decay, self.steps):
             self._overflowed = True
-            raise RunError(
+            raise DivergedError(
                 f"The update of step {self.steps} overflowed in {self._describe(stages)}, which "
                 f"spoils its weights or optimizer state. {_ADVICE}"
             )
@@ -333,7 +337,7 @@ def _check_timeout(seconds: float | None) -> None:
 
 def _check_finite(*groups: Tensors) -> None:
     if names := non_finite(*groups):
-        raise RunError(
+        raise DivergedError(
             f"An update overflowed and left infinity or NaN in {listed(names)}, so nothing is "
             f"saved. Load a checkpoint, or start again. {_ADVICE}"
         )

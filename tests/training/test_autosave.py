@@ -105,6 +105,29 @@ def test_a_step_that_is_cut_short_leaves_the_one_before(
     assert read_checkpoint(tmp_path / "saved").position[:2] == (0, 8)
 
 
+@pytest.mark.parametrize("fault", ["NaN", "overflow"])
+def test_a_run_that_diverges_leaves_its_earlier_checkpoint_in_place(fault, folder, train, tmp_path):
+    train("--steps 1 --checkpoint saved")
+    sound = (tmp_path / "saved/checkpoint.safetensors").read_bytes()
+    data, update = ("wild", 0) if fault == "NaN" else ("data", 3)
+    for side in ("saved/step-2", "saved/step-2-2"):
+        options = f"--data {folder}/{data}.npz --checkpoint saved --resume"
+        errors = train(options, 1, at_update(update, lambda _: np.inf))
+        assert "saved has the checkpoint of step 1." in errors
+        assert f"{side} has the checkpoint of step 2," in errors
+        assert (tmp_path / "saved/checkpoint.safetensors").read_bytes() == sound
+    assert not list(tmp_path.glob("*.onnx"))
+    for saved in ("saved/step-2", "saved"):
+        train(f"--checkpoint {saved} --resume -o out.onnx")
+        assert (tmp_path / "out.onnx").read_bytes() == (folder / "4.onnx").read_bytes()
+
+
+def test_another_failure_replaces_the_earlier_checkpoint(train, tmp_path):
+    train("--steps 1 --checkpoint saved")
+    train("--checkpoint saved --resume", 1, at_update(3, die))
+    assert read_checkpoint(tmp_path / "saved").counts.steps == 2
+
+
 def test_a_failed_run_saves_beside_an_earlier_output(folder, train, assert_kept, tmp_path):
     wild = f"--data {folder}/wild.npz -o out.onnx"
     assert_kept(2, train(wild, 1))
