@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._training.data import checked_batch
 
@@ -46,7 +47,7 @@ def autograd(module, x, y, samples, loss="cross-entropy"):
 
 
 def pipeline_gradients(pipeline, plan, x, y, seed=0):
-    network = plan._design.network
+    network = design_of(plan).network
     loss = LOSSES[network.recipe.loss](network.graph)
     report = pipeline.accumulate(checked_batch(network.graph, loss, x, y), seed)
     assert not report.non_finite_stages

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._recipe.losses.cross_entropy import CrossEntropy
 from bapipe_hls._training.data import checked_batch
 from support import models
@@ -81,7 +82,8 @@ def assert_steps(backend, plan, module, shape, steps, tolerance=1e-4):
         (loss / len(y)).backward()
 
         report = backend.accumulate(
-            checked_batch(plan._graph, CrossEntropy(plan._graph), x, y), seed
+            checked_batch(contents_of(plan).graph, CrossEntropy(contents_of(plan).graph), x, y),
+            seed,
         )
         assert report == (pytest.approx(loss.item() / len(y), rel=tolerance), [])
         gradients = {name: weight.grad.numpy() for name, weight in module.named_parameters()}
@@ -92,7 +94,7 @@ def assert_steps(backend, plan, module, shape, steps, tolerance=1e-4):
         assert_match({name: found[name] for name in expected}, expected, tolerance / 10)
 
     outputs, faults = backend.infer(
-        checked_batch(plan._graph, CrossEntropy(plan._graph), x, y).inputs
+        checked_batch(contents_of(plan).graph, CrossEntropy(contents_of(plan).graph), x, y).inputs
     )
     assert faults == []
     assert_match({"y": outputs}, {"y": module.eval()(x.double()).detach().numpy()}, tolerance)

@@ -13,6 +13,7 @@ import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._executor.reference import reference_devices
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._training.backends import BACKENDS
 from support.autograd import assert_match
 from support.designs import even_cuts, forced_plan, sources_of
@@ -22,8 +23,8 @@ RATE = 0.5
 
 
 def _open_reference(plan, _):
-    manifest = manifest_of(plan._design, sources_of(plan))
-    return Pipeline(manifest, reference_devices(plan._design.programs, manifest, exact=False))
+    manifest = manifest_of(design_of(plan), sources_of(plan))
+    return Pipeline(manifest, reference_devices(design_of(plan).programs, manifest, exact=False))
 
 
 def reference_trainer(plan, **options):

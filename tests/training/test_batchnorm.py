@@ -9,6 +9,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_host.manifest import parse_manifest
 from support import models
@@ -171,7 +172,7 @@ def test_a_large_mean_leaves_the_variance(options, mean, tolerance, tmp_path):
 )
 def test_only_training_batchnorm_needs_the_second_manifest(batchnorm, samples, version, cnn):
     plan = forced_plan(cnn[2], 8, samples, batchnorm=batchnorm)
-    manifest = manifest_of(plan._design, sources_of(plan))
+    manifest = manifest_of(design_of(plan), sources_of(plan))
     data = json.loads(manifest.to_json())
     assert (data["version"], "batchnorm" in data) == (version, version == 2)
     assert parse_manifest(manifest.to_json()) == manifest

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._training.run import TrainingRun
 from bapipe_hls._verify.verify import verify
 from support import models
@@ -43,7 +44,7 @@ def fast(plan):
 
 
 def assert_verified(plan):
-    result = verify(plan._design)
+    result = verify(design_of(plan))
     assert (result.faults, result.notes) == ([], [])
     assert result.gradient_error < 1e-4
     for check, modelled in zip(result.stages, bp.simulate(plan).stages, strict=True):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.verify import verify
 from support import models, sequences
 from support.autograd import accumulate, assert_match, autograd, pipeline_gradients, random_data
@@ -78,7 +79,7 @@ def test_recomputation_saves_memory_and_replicas_verify(tmp_path):
         for again in ([], [0])
     )
     assert frugal < plain / 2
-    assert verify(forced_plan(model, 12, 2, **KINDS["dp"])._design).ok
+    assert verify(design_of(forced_plan(model, 12, 2, **KINDS["dp"]))).ok
 
 
 def test_a_layer_that_no_board_holds_is_split_and_trains(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import bapipe_hls as bp
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.verify import verify
 from support import models, sequences
 from support.autograd import assert_match, autograd, pipeline_gradients
@@ -79,7 +80,7 @@ def test_bfp16_kernels_verify(name, tmp_path):
     sizes = {"dropout": 0.2, "layers": 1} if name == "transformer" else {}
     _, model, _ = exported(name, tmp_path, 2, {}, **sizes)
     plan = forced_plan(model, 6, 3, even_cuts(model, 2), precision="bfp16", optimizer="adam")
-    result = verify(plan._design)
+    result = verify(design_of(plan))
     assert (result.ok, result.notes) == (True, []), result
 
 
@@ -105,5 +106,5 @@ def test_an_lstm_whose_weights_and_scores_lie_in_dram_matches_autograd(tmp_path)
     model = models.export(module, task(2)[0], tmp_path / "m.onnx")
     options = {"band_values": 384, "state_in_dram": True, "paged": 99}
     plan = forced_plan(model, 4, 2, **options)
-    assert len(plan._design.programs[0].layout.pager.paged) > 4
+    assert len(design_of(plan).programs[0].layout.pager.paged) > 4
     assert_matches_autograd(module, plan, task, checked)

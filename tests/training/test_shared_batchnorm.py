@@ -12,6 +12,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._fpga.compile import compile_network
+from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
 from support import models
@@ -41,7 +42,7 @@ def calls(tmp_path_factory):
 def test_the_calls_update_the_statistics_in_the_files_order(placing, calls):
     module, shape, model = calls
     plan = forced_plan(model, 48, 16, **PLACINGS[placing])
-    assert plan._graph.call_counts == {"norm.running_mean": 3, "norm.running_var": 3}
+    assert contents_of(plan).graph.call_counts == {"norm.running_mean": 3, "norm.running_var": 3}
     with interpreted(plan, exact=False) as pipeline:
         assert_steps(pipeline, plan, module, shape, STEPS)
 
@@ -51,7 +52,7 @@ def test_the_kernels_do_so_too(calls):
     plan = forced_plan(model, 48, 16, **PLACINGS["another order"])
     with checked(plan) as pipeline:
         assert_steps(pipeline, plan, module, shape, STEPS)
-    assert verify(plan._design).ok
+    assert verify(design_of(plan)).ok
 
 
 def test_a_siamese_module_ends_where_torch_does(tmp_path):
@@ -87,7 +88,7 @@ def test_frozen_statistics_stay(placing, calls):
 
 
 def test_a_call_in_evaluation_mode_cannot_read_statistics_that_move(calls):
-    graph = forced_plan(calls[2], 16, 16)._graph
+    graph = contents_of(forced_plan(calls[2], 16, 16)).graph
     *before, last_call = graph.layers[:6]
     held = replace(last_call, operation=replace(last_call.operation, held=True))
     graph = replace(graph, layers=(*before, held, *graph.layers[6:]))

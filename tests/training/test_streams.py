@@ -8,6 +8,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._backends.emulator.fabric import LINK_DEPTH
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._verify.verify import verify
 from support import models
@@ -52,7 +53,7 @@ def resnet(tmp_path):
 def assert_trains(plan, module):
     x, y = random_data(module, SHAPE, BATCH)
     with checked(plan) as pipeline:
-        stages = pipeline._manifest.stages
+        stages = pipeline.manifest.stages
         receivers, beat = [x for own in stages for x in own.receivers], stages[0].beat_values
         assert len(receivers) == 2 * (STAGES - 1)
         assert all(min(x.values.values()) > LINK_DEPTH * beat for x in receivers)
@@ -65,15 +66,15 @@ def assert_trains(plan, module):
 def test_each_schedule_matches_autograd_and_the_cycle_model(schedule, resnet, board):
     module, model = resnet
     plan = forced_plan(model, BATCH, SAMPLES, [6, 14], schedule=schedule, cluster=board)
-    assert list(map(plan._design.excesses, range(STAGES))) == [[]] * STAGES
+    assert list(map(design_of(plan).excesses, range(STAGES))) == [[]] * STAGES
     assert_trains(plan, module)
 
 
 def test_the_planner_gives_each_region_a_stage_that_verifies(resnet, board, tmp_path):
     options = {"batch": BATCH, "micro_batches": BATCH // SAMPLES, "schedule": "1f1b-as"}
     plan = bp.plan(resnet[1], board, stages=STAGES, **options)
-    assert [x.site.region for x in plan._design.stages] == [0, 1, 2]
-    result = verify(plan._design)
+    assert [x.site.region for x in design_of(plan).stages] == [0, 1, 2]
+    result = verify(design_of(plan))
     assert result.ok, result
     assert all(x.counted_cycles == x.predicted_cycles for x in result.stages)
 
@@ -98,7 +99,7 @@ def test_bfp16_with_everything_in_dram_verifies(optimizer, resnet, board):
     plan = forced_plan(
         resnet[1], BATCH, SAMPLES, [14], 8, cluster=board, precision="bfp16", **options
     )
-    result = verify(plan._design, 3)
+    result = verify(design_of(plan), 3)
     assert result.ok, result
 
 
@@ -112,7 +113,7 @@ def test_a_folded_vector_unit_and_half_wide_receivers_match_autograd(resnet):
         assert_match(
             pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, SAMPLES)[1]
         )
-    assert verify(plan._design, 1).ok
+    assert verify(design_of(plan), 1).ok
 
 
 def test_a_deadlock_is_named(mlp_file, board):
@@ -124,7 +125,7 @@ def test_a_deadlock_is_named(mlp_file, board):
     text, count = re.subn(r"kNothing(.*: forward)", r"kGradients\1", text)
     assert count
     first = replace(first, files=first.files | {"stage_0/program.hpp": text.encode()})
-    result = verify(plan._design, kernels=[first, second])
+    result = verify(design_of(plan), kernels=[first, second])
     assert not result.ok
     (fault,) = result.faults
     assert fault.startswith("deadlock: ")
