@@ -324,7 +324,8 @@ def longest_other(shape: Shape, *axes: int) -> int:
 
 
 def _common_shape(views: Sequence[View]) -> Shape:
-    return np.broadcast_shapes(*(view.shape for view in views))
+    shapes = {view.shape for view in views}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
 def lane_of(views: Sequence[View]) -> int:
@@ -337,6 +338,8 @@ def lane_of(views: Sequence[View]) -> int:
 
 def spread_over(view: View, extents: Shape, loops: Sequence[int] | None = None) -> Access:
     """The access in which `loops[i]` indexes axis i, unless the view is broadcast along it."""
+    if loops is None and view.shape == extents:
+        return whole(view)
     pairs = zip(view.shape, loops or range(len(view.shape)), strict=True)
     return Access(view, tuple(along(i) if size == extents[i] else Index() for size, i in pairs))
 

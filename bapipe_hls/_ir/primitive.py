@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class Index(NamedTuple):
         return combination(parts, self.offset)
 
 
+@cache
 def along(loop: int) -> Index:
     """The index that is just this loop."""
     return Index(((loop, 1),))
@@ -87,6 +89,11 @@ def combination(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     return Index(tuple(sorted(terms.items())), offset)
 
 
+@lru_cache(maxsize=4096)  # every pass asks, and a network's accesses have few different forms
+def _address(indices: tuple[Index, ...], strides: tuple[int, ...], offset: int) -> Index:
+    return combination(zip(indices, strides, strict=True), offset)
+
+
 class Access(NamedTuple):
     """A view, and an index for each of its axes."""
 
@@ -100,7 +107,7 @@ class Access(NamedTuple):
     @property
     def address(self) -> Index:
         """Counted in values from the start of the buffer."""
-        return combination(zip(self.indices, self.view.strides, strict=True), self.view.offset)
+        return _address(self.indices, self.view.strides, self.view.offset)
 
     @property
     def loops(self) -> set[int]:
@@ -127,7 +134,7 @@ def access(view: View, *loops: int | Index) -> Access:
 
 def whole(view: View) -> Access:
     """The access in which loop i indexes axis i."""
-    return access(view, *range(len(view.shape)))
+    return Access(view, tuple(map(along, range(len(view.shape)))))
 
 
 Operand = Access | float
