@@ -32,7 +32,7 @@ class Memory(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Kernel:
     program: Program
-    placement: MemoryKinds
+    memory_kinds: MemoryKinds
     resources: Resources
     beside: Resources  # the part of them that its region's links take
 
@@ -41,7 +41,7 @@ class Kernel:
         memories = []
         for name, values in self.program.sizes.items():
             form = geometry(self.program.shape, name, self.program.extras)
-            kind = self.placement[name]
+            kind = self.memory_kinds[name]
             used = form.copies * values // form.word_values * form.word_bits // 8
             memories.append(
                 Memory(name, kind, int(bank_depth(form, values, kind)), form.banks, used)
@@ -52,13 +52,15 @@ class Kernel:
 def place(
     program: Program, budget: Resources, beside: Resources, sizes: Mapping[str, int] | None = None
 ) -> Kernel:
-    """Takes the placement that strains the budget least. It may still not fit. With `sizes`, the
-    resources are what they would be if the memories had to hold that much."""
+    """Puts each memory in BRAM or URAM so as to strain the budget least. It may still not fit.
+
+    With `sizes`, the resources are what they would be if the memories had to hold that much.
+    """
     dsp, lut = logic_of(program.shape, program.extras)
     logic, roms = (dsp + beside.dsp, lut + beside.lut), table_blocks(program.tables) + beside.bram18
     options = placements(program.shape, sizes or program.sizes, roms, program.extras)
     kernels = [
-        Kernel(program, placement, Resources(*logic, *map(int, blocks)), beside)
-        for placement, blocks in options
+        Kernel(program, kinds, Resources(*logic, *map(int, blocks)), beside)
+        for kinds, blocks in options
     ]
     return min(kernels, key=lambda k: sorted(k.resources.shares(budget).values(), reverse=True))

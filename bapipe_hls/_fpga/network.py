@@ -9,8 +9,7 @@ from functools import cached_property
 
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import WindowAxis
-from bapipe_hls._ir.primitive import Primitive, scan_groups
-from bapipe_hls._ir.primitive import buffers_of as buffers_of
+from bapipe_hls._ir.primitive import Primitive, buffers_of, scan_groups
 from bapipe_hls._ir.store import ParameterStore
 from bapipe_hls._ir.tier import Tier
 from bapipe_hls._ir.views import Buffer, Home, View
@@ -37,9 +36,6 @@ class ForwardPass:
         return _live_across(self.layers, given, self.output.buffer)
 
 
-Pass = ForwardPass
-
-
 @dataclass(frozen=True, eq=False)
 class Network:
     graph: Graph
@@ -62,8 +58,6 @@ class Network:
     def uses_bf16(self) -> bool:
         """Whether feature maps in DRAM are bf16."""
         return self.recipe.number_format.bf16_in_dram and self.tier.band_values is not None
-
-    halves = uses_bf16
 
     @property
     def widest_beat(self) -> int:

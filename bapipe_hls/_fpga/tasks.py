@@ -112,10 +112,6 @@ class Burst(NamedTuple):
     band: Band
     on_chip: Buffer
 
-    @property
-    def near(self) -> Buffer:
-        return self.on_chip
-
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Phase:

@@ -300,9 +300,6 @@ def scan_groups(primitives: Iterable[Primitive]) -> Iterator[tuple[int, list[Pri
             yield from ((1, [primitive]) for primitive in group)
 
 
-turns = scan_groups
-
-
 def buffers_of(primitives: Iterable[Primitive]) -> list[Buffer]:
     """Every buffer that they read or write, in order of first use."""
     return list(dict.fromkeys(x.buffer for p in primitives for x in (*p.inputs, p.out)))

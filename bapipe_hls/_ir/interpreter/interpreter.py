@@ -45,7 +45,7 @@ class Interpreter:
     seed: int = 0
     first_sample: int = 0
     bf16: Container[Buffer] = ()
-    _weights: dict[Buffer, Array] = field(default_factory=dict)  # quantised; a run leaves them be
+    _weights: dict[Buffer, Array] = field(default_factory=dict)  # quantised once, for a whole run
 
     def buffer(self, buffer: Buffer) -> Array:
         """The buffer's values, to be written to. It starts as zeros."""
@@ -187,7 +187,7 @@ class Interpreter:
 
 
 def _largest(values: Array) -> float:
-    """Leaving out masks."""
+    """The largest magnitude, apart from the huge values that stand for a mask."""
     sizes = np.abs(values)
     return float(sizes.max(where=sizes < HUGE / 2, initial=0))
 
@@ -203,6 +203,7 @@ def _grid(index: Index, primitive: Primitive) -> Array:
 
 
 def _inside(primitive: Primitive) -> Array:
+    """For every point, whether it lies outside all padding."""
     inside = np.ones((1,) * len(primitive.extents), bool)
     for index, size in primitive.edges:
         positions = _grid(index, primitive)

@@ -57,7 +57,7 @@ def rounded_to_bf16(values: Array) -> Array:
 
 
 def as_halves(values: Array) -> Array:
-    """bf16 values as DRAM holds them, two to a float."""
+    """Packs values that are already bf16 as DRAM holds them, two to a float."""
     return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype("<u2").view(np.float32)
 
 

@@ -1,4 +1,8 @@
-"""The elementwise functions, in terms of what the vector unit has."""
+"""The elementwise functions, as formulas over the few functions that the vector unit has.
+
+A new one needs a line in `_FORMULAS`, under the name that its reader gives it. Its gradient, its
+instructions and its torch form all follow from the formula.
+"""
 
 import math
 import zlib
@@ -17,7 +21,7 @@ from bapipe_hls._ir.rules.moves import broadcast
 from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View, row_major
 
-X = View | float
+X = View | float  # an operand of a formula
 _TINY = float(np.finfo(np.float32).tiny)
 _MOST_MULTIPLIED = 8  # whole exponents up to this are products
 # Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7.
@@ -25,8 +29,8 @@ _ERF_P, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.2844
 _ERF_SERIES_BELOW, _ERF_SERIES = 0.25, (-1 / 42, 1 / 10, -1 / 3, 1.0)
 
 
-class _Unit:
-    """The vector unit's functions, recorded under one note."""
+class _VectorOps:
+    """The vector unit's functions, which `Op` defines. Each call records one primitive."""
 
     def __init__(self, build: Builder, note: str, rank: int) -> None:
         self._build, self._note, self._rank = build, note, rank
@@ -43,6 +47,7 @@ class _Unit:
         return self._build.map(self._note, op, first, *others)
 
     def detached(self, x: X) -> View:
+        """A copy through which no gradient flows."""
         return self._build.detached(self.fma(x, 1.0))
 
     def polynomial(self, x: View, terms: Sequence[float]) -> X:
@@ -53,32 +58,32 @@ class _Unit:
         return total
 
 
-def _where(u: _Unit, condition: X, chosen: X, other: X) -> View:
+def _where(u: _VectorOps, condition: X, chosen: X, other: X) -> View:
     if chosen == 0:
         return u.if_equal(condition, 0.0, other)
     first = u.if_greater(condition, 0.0, chosen)
     return first if other == 0 else u.fma(first, 1.0, u.if_equal(condition, 0.0, other))
 
 
-def _abs(u: _Unit, x: X) -> View:
+def _abs(u: _VectorOps, x: X) -> View:
     return u.fma(x, _sign(u, x))
 
 
-def _sign(u: _Unit, x: X) -> View:
+def _sign(u: _VectorOps, x: X) -> View:
     return u.fma(u.if_greater(x, 0.0, 1.0), 1.0, u.if_greater(0.0, x, -1.0))
 
 
-def _floor(u: _Unit, x: X) -> View:
+def _floor(u: _VectorOps, x: X) -> View:
     whole = u.apply(Op.TRUNCATE, x)
     return u.fma(u.if_greater(whole, x, -1.0), 1.0, whole)
 
 
-def _ceil(u: _Unit, x: X) -> View:
+def _ceil(u: _VectorOps, x: X) -> View:
     whole = u.apply(Op.TRUNCATE, x)
     return u.fma(u.if_greater(x, whole, 1.0), 1.0, whole)
 
 
-def _round(u: _Unit, x: X) -> View:
+def _round(u: _VectorOps, x: X) -> View:
     """A half goes to the even number."""
     whole, sign = u.apply(Op.TRUNCATE, x), _sign(u, x)
     rest = u.fma(u.fma(whole, -1.0, x), sign)
@@ -87,7 +92,7 @@ def _round(u: _Unit, x: X) -> View:
     return u.fma(step, 1.0, whole)
 
 
-def _div(u: _Unit, a: X, b: X) -> View:
+def _div(u: _VectorOps, a: X, b: X) -> View:
     """The divider takes one value a cycle, so a divisor that is broadcast is inverted first."""
     if isinstance(b, float) and abs(b) > _TINY:
         return u.fma(a, 1 / b)
@@ -96,7 +101,7 @@ def _div(u: _Unit, a: X, b: X) -> View:
     return u.divide(a, b)
 
 
-def _remainder(u: _Unit, a: X, b: X) -> View:
+def _remainder(u: _VectorOps, a: X, b: X) -> View:
     """With the sign of `a`. A quotient that was rounded up to a whole number is put right."""
     size, modulus = _abs(u, a), _abs(u, b)
     quotient = u.apply(Op.TRUNCATE, u.divide(size, modulus))
@@ -104,13 +109,13 @@ def _remainder(u: _Unit, a: X, b: X) -> View:
     return u.fma(u.fma(u.if_greater(0.0, left, modulus), 1.0, left), _sign(u, a))
 
 
-def _modulo(u: _Unit, a: X, b: X) -> View:
+def _modulo(u: _VectorOps, a: X, b: X) -> View:
     """With the sign of `b`."""
     left = _remainder(u, a, b)
     return u.fma(u.if_greater(0.0, u.fma(left, b), b), 1.0, left)
 
 
-def _power(u: _Unit, x: X, exponent: X) -> View:
+def _power(u: _VectorOps, x: X, exponent: X) -> View:
     if exponent == 0.5:
         return u.apply(Op.SQRT, x)
     if isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= _MOST_MULTIPLIED:
@@ -129,7 +134,7 @@ def _power(u: _Unit, x: X, exponent: X) -> View:
     return u.fma(size, u.if_equal(vanishes, 0.0, sign))
 
 
-def _erf(u: _Unit, x: X) -> View:
+def _erf(u: _VectorOps, x: X) -> View:
     """An approximation's derivative is worse than its value, so the true slope is attached."""
     at = u.detached(x)
     sign = _sign(u, at)
@@ -144,42 +149,42 @@ def _erf(u: _Unit, x: X) -> View:
     return u.fma(u.fma(at, -1.0, x), u.fma(bell, scale), value)
 
 
-def _gelu(u: _Unit, x: X) -> View:
+def _gelu(u: _VectorOps, x: X) -> View:
     return u.fma(x, u.fma(_erf(u, u.fma(x, math.sqrt(0.5))), 0.5, 0.5))
 
 
-def _gelu_by_tanh(u: _Unit, x: X) -> View:
+def _gelu_by_tanh(u: _VectorOps, x: X) -> View:
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(z)) / 2 is logistic(2z)
     inner = u.fma(x, u.fma(u.apply(Op.SQUARE, x), 0.044715 * scale, scale))
     return u.fma(x, u.apply(Op.LOGISTIC, inner))
 
 
-def _leaky(u: _Unit, x: X, slope: X) -> View:
+def _leaky(u: _VectorOps, x: X, slope: X) -> View:
     positive = u.maximum(x, 0.0)
     return u.fma(u.fma(positive, -1.0, x), slope, positive)
 
 
-def _selu(u: _Unit, x: X, alpha: float, gamma: float = 1.0) -> View:
+def _selu(u: _VectorOps, x: X, alpha: float, gamma: float = 1.0) -> View:
     positive = u.maximum(x, 0.0)
     below = u.fma(u.apply(Op.EXP, u.fma(positive, -1.0, x)), 1.0, -1.0)
     return u.fma(below, alpha * gamma, positive if gamma == 1 else u.fma(positive, gamma))
 
 
-def _hard_sigmoid(u: _Unit, x: X, alpha: float, beta: float) -> View:
+def _hard_sigmoid(u: _VectorOps, x: X, alpha: float, beta: float) -> View:
     return u.minimum(u.maximum(u.fma(x, alpha, beta), 0.0), 1.0)
 
 
-def _softplus(u: _Unit, x: X) -> View:
+def _softplus(u: _VectorOps, x: X) -> View:
     top = u.detached(u.maximum(x, 0.0))
     first, second = (u.apply(Op.EXP, u.fma(top, -1.0, term)) for term in (x, 0.0))
     return u.fma(u.apply(Op.LOG, u.fma(first, 1.0, second)), 1.0, top)
 
 
-def _not(u: _Unit, x: X) -> View:
+def _not(u: _VectorOps, x: X) -> View:
     return u.if_equal(x, 0.0, 1.0)
 
 
-# Each takes the unit, the operands and then the constants.
+# Each takes the vector unit's functions, the layer's operands and then its attributes.
 _FORMULAS: dict[str, Any] = {
     "Abs": _abs,
     "Add": lambda u, *terms: reduce(lambda a, b: u.fma(a, 1.0, b), terms),
@@ -234,9 +239,9 @@ _FORMULAS: dict[str, Any] = {
 
 
 def evaluate(build: Builder, function: Map, *operands: X) -> View:
-    """At least one operand is a view."""
+    """Records the function's formula. At least one operand must be a view."""
     rank = next(len(x.shape) for x in operands if isinstance(x, View))
-    unit = _Unit(build, function.function.lower(), rank)
+    unit = _VectorOps(build, function.function.lower(), rank)
     result = _FORMULAS[function.function](unit, *operands, *function.constants)
     assert isinstance(result, View)
     return result
@@ -249,7 +254,7 @@ def function(build: Builder, layer: Layer, operation: ops.Map) -> View:
 
 
 def salt_of(layer: Layer) -> int:
-    """What sets its masks apart from other layers'."""
+    """A number that sets a dropout layer's masks apart from other layers'."""
     return zlib.crc32(layer.name.encode()) >> 1
 
 

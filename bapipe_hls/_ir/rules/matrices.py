@@ -18,13 +18,13 @@ def matmul(build: Builder, layer: Layer, operation: ops.MatMul) -> View:
         b = build.reshaped(b, (b.shape[1], 1))
     rank = max(len(a.shape), len(b.shape))
     a, b = (
-        turned(x) if turns else x
-        for x, turns in zip(
+        transposed(x) if is_transposed else x
+        for x, is_transposed in zip(
             (build.ranked(a, rank), build.ranked(b, rank)), operation.transposes, strict=True
         )
     )
     if isinstance(a, Weight) and isinstance(b, View):  # the array holds its right side
-        out = turned(product(build, turned(b), turned(a)))
+        out = transposed(product(build, transposed(b), transposed(a)))
     else:
         out = product(build, a, b)
     assert isinstance(out, View)
@@ -38,13 +38,14 @@ def matmul(build: Builder, layer: Layer, operation: ops.MatMul) -> View:
     return build.fma("bias", out, operation.alpha, bias)
 
 
-def turned(x: Source) -> Source:
+def transposed(x: Source) -> Source:
+    """With its last two axes exchanged."""
     rank = len(x.shape)
     return x.transposed((*range(rank - 2), rank - 1, rank - 2))
 
 
 def streamed(build: Builder, x: Source, lane: int) -> View:
-    """The array streams only from the tensor memory."""
+    """`x` as the array can stream it: along that lane axis, and in the tensor memory."""
     view = build.laid(x, lane)
     if view.buffer.home is Home.ACTIVATION:
         return view
@@ -52,7 +53,7 @@ def streamed(build: Builder, x: Source, lane: int) -> View:
 
 
 def product(build: Builder, left: Source, right: Source) -> View:
-    """Over the last two axes of operands of one rank. The others broadcast."""
+    """The matrix product over the last two axes of operands of one rank. Other axes broadcast."""
     last = len(left.shape) - 1
     a = streamed(build, left, last)
     # A tile loads by rows or by columns.

@@ -12,7 +12,7 @@ from bapipe_hls._ir.primitive import Op, Primitive, whole
 from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View
 
-Piece = tuple[View | float, int]  # and how long it is, since it may be broadcast
+Piece = tuple[View | float, int]  # a value to join, and its length, since it may be broadcast
 
 
 @decomposes(ops.Reshape)
@@ -64,6 +64,7 @@ def concat(build: Builder, layer: Layer, operation: ops.Concat) -> View:
 
 
 def joined(build: Builder, pieces: Sequence[Piece], axis: int) -> View:
+    """The pieces, copied end to end along the axis."""
     views = [x for x, _ in pieces if isinstance(x, View)]
     if len(pieces) == 1:
         return views[0]

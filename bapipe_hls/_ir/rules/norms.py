@@ -39,7 +39,7 @@ def reduction(build: Builder, layer: Layer, operation: ops.Reduce) -> View:
 
 
 def check_statistics(layer: Layer, samples: int) -> None:
-    """For a BatchNorm that takes them from its micro-batch."""
+    """Refuses a BatchNorm that would take its statistics from a single value."""
     if samples == 1 and layer.needs_pairs:
         raise InputError(
             f"BatchNorm {layer.name!r} would see one value a channel in each micro-batch. "
@@ -111,6 +111,7 @@ def _squared_deviations(
 
 
 def _track(build: Builder, running: View, observed: View, scale: View | float, kept: float) -> None:
+    """Updates a running statistic's pending value to pending * kept + observed * scale."""
     pending = build.store.partner(running)
     if pending is None:  # a layer outside any network has no lasting state
         return

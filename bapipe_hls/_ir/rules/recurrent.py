@@ -14,7 +14,7 @@ from bapipe_hls._graph.graph import Layer
 from bapipe_hls._ir.builder import Builder, Source
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._ir.rules.elementwise import evaluate
-from bapipe_hls._ir.rules.matrices import product, turned
+from bapipe_hls._ir.rules.matrices import product, transposed
 from bapipe_hls._ir.rules.moves import joined
 from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View
@@ -26,7 +26,7 @@ _LARGE_AT_ONCE = 64  # this many of the smallest large tensor are about a quarte
 
 
 class _State(NamedTuple):
-    """One buffer, a step longer than the sequence."""
+    """A state before and after each step: two views of one buffer, one step apart."""
 
     before: View
     after: View
@@ -53,6 +53,8 @@ def lstm(build: Builder, layer: Layer, operation: ops.Lstm) -> list[View | None]
 
 
 class _Direction:
+    """Records one direction of an LSTM. A backward one runs on a reversed view of the input."""
+
     def __init__(
         self, build: Builder, layer: Layer, operation: ops.Lstm, index: int, x: View
     ) -> None:
@@ -114,9 +116,9 @@ class _Direction:
         return self._build.sliced(source, axis, range(self._index, self._index + 1))
 
     def _matrices(self, position: int) -> list[View]:
-        """All gates' together; or if they are too large to be sure of a place on chip, apart."""
+        """One tensor for all gates, or one for each if all of them might not fit on chip."""
         build, source = self._build, self._own(position)
-        by_gate = turned(build.reshaped(source, (1, _GATES, self._features, source.shape[-1])))
+        by_gate = transposed(build.reshaped(source, (1, _GATES, self._features, source.shape[-1])))
         tier, parts = build.tier, [by_gate]
         if tier.holds_state and tier.is_large(math.prod(by_gate.shape) // _LARGE_AT_ONCE):
             parts = [build.sliced(by_gate, -3, range(at, at + 1)) for at in range(_GATES)]

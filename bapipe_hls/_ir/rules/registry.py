@@ -19,6 +19,8 @@ RULES: dict[type[Operation], Rule] = {}
 
 
 def decomposes(operation: type[Operation]) -> Callable[[_Rule], _Rule]:
+    """Marks a function as the rule of that operation."""
+
     def enter(rule: _Rule) -> _Rule:
         assert operation not in RULES, f"{operation.__name__} has two rules"
         RULES[operation] = rule

@@ -27,6 +27,7 @@ _NO_WINDOW = WindowAxis(1, 1, 1, 0, 0)
 
 
 def per_channel(build: Builder, operand: Operand | None, beside: View) -> View:
+    """A value for each channel, ready to be broadcast against the image `beside`."""
     shape = (1, beside.shape[CHANNELS], *(1,) * len(beside.shape[CHANNELS + 1 :]))
     return build.laid(build.reshaped(build.source(operand), shape), CHANNELS)
 
@@ -36,6 +37,7 @@ def _position(axis: WindowAxis, place: int, tap: int) -> Index:
 
 
 def _slide(x: View, window: Window, leading: Sequence[int]) -> Access:
+    """Reads `x` through the window. The `leading` loops index the axes before the image's."""
     first, rank = len(leading), len(window)
     positions = [_position(axis, first + i, first + rank + i) for i, axis in enumerate(window)]
     return access(x, *leading, *positions)
@@ -65,6 +67,7 @@ def _depthwise(build: Builder, layer: Layer, x: View, filters: Source, window: W
 
 
 def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: ops.Conv) -> View:
+    """One product on the array. A plain convolution is the case of one group."""
     window, groups, rank = operation.window, operation.groups, len(operation.window)
     images, outputs, *places = layer.shape
     filters = build.reshaped(filters, (groups, outputs // groups, *filters.shape[2:]))
