@@ -1,9 +1,8 @@
 """The actions that the validator, the simulator and every backend walk through."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any
+from typing import NamedTuple
 
 
 class Kind(StrEnum):
@@ -21,8 +20,7 @@ class Kind(StrEnum):
     UPDATE = "update"  # waits until every stage has got this far
 
 
-@dataclass(frozen=True, slots=True)
-class Action:
+class Action(NamedTuple):
     """One step of a stage's work."""
 
     kind: Kind
@@ -30,9 +28,6 @@ class Action:
     paired: bool = False  # it runs together with the pass after it
     run: int = 0  # the run of layers that it belongs to
     peer: int = -1  # for a transfer, the stage at the other end
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.kind, self.micro_batch, self.paired))
 
 
 Edge = tuple[int, int]  # a sending stage and a receiving stage
@@ -53,16 +48,6 @@ PASS_OF = {transfer: kind for kind, transfers in AROUND.items() for transfer in 
 def transfer_edge(stage: int, transfer: Action) -> Edge:
     """The edge that one of `stage`'s sends or receives travels over."""
     return (stage, transfer.peer) if transfer.kind in SENDS else (transfer.peer, stage)
-
-
-def with_transfers(order: Iterable[Action], stage: int, stages: int) -> Iterator[Action]:
-    """Puts each forward pass of a straight pipeline between its receive and its send."""
-    for x in order:
-        if stage:
-            yield Action(Kind.RECEIVE_ACTIVATION, x.micro_batch, False, stage, stage - 1)
-        yield x
-        if stage + 1 < stages:
-            yield Action(Kind.SEND_ACTIVATION, x.micro_batch, False, stage, stage + 1)
 
 
 def micro_batches_of(actions: Iterable[Action]) -> list[int]:

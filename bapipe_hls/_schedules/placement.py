@@ -12,7 +12,7 @@ device or die region, with one list of actions.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Placement:
     runs: tuple[tuple[Replica, ...], ...]  # for each run of layers, its replicas
 
     @staticmethod
+    @lru_cache(maxsize=256)  # the search asks for the same few again and again
     def pipeline(stages: int, micro_batches: int) -> "Placement":
         """Stage i holds run i, and every micro-batch passes through all of them."""
         return Placement(tuple((Replica(i, range(micro_batches)),) for i in range(stages)))
@@ -140,8 +141,9 @@ class Placement:
 
     def ending(self, stage: int) -> list[Action]:
         """The last actions of a stage's step: an all-reduce for each replica, and the update."""
-        shared = (run for run in self._by_stage[stage] if len(self.runs[run]) > 1)
-        return [*(Action(Kind.ALL_REDUCE, run=run) for run in shared), Action(Kind.UPDATE)]
+        runs = self.runs_of(stage)
+        sums = (Action(Kind.ALL_REDUCE, run=run) for run in runs if len(self.runs[run]) > 1)
+        return [*sums, Action(Kind.UPDATE, run=runs[0])]
 
     def prediction_lists(self, micro_batches: range) -> list[list[Action]]:
         """Each stage's actions for forward passes alone, on any number of micro-batches.

@@ -39,10 +39,6 @@ class StageTimes(NamedTuple):
     head_start: float = 0.0  # how much of the all-reduce the last backward pass hides
 
     @property
-    def activation_in(self) -> Route:
-        return next(iter(self.activations_from.values()), ())
-
-    @property
     def busy(self) -> float:
         """All the passes of one micro-batch."""
         return self.forward + self.backward + self.weights + self.recompute

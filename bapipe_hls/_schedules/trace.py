@@ -9,7 +9,7 @@ FORMAT_VERSION = 1
 
 
 def chrome_trace(events: Sequence[Event], backend: str | None = None) -> str:
-    """The times were measured on that backend, or without one they are modelled."""
+    """The trace of times that were measured on that backend, or without one were modelled."""
     rows = sorted({(event.stage, row_name(event)) for event in events})
     numbers = {name: number for number, (_, name) in enumerate(rows)}
     names = [
@@ -39,6 +39,7 @@ def chrome_trace(events: Sequence[Event], backend: str | None = None) -> str:
 
 
 def row_name(event: Event) -> str:
+    """The label of the timeline's row in which the event is drawn."""
     if event.sender is None:
         return f"stage {event.stage}"
     if event.sender == event.stage:

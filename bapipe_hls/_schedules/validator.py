@@ -11,11 +11,11 @@ from bapipe_hls._schedules.actions import (
     SENDS,
     TRANSFERS,
     Action,
+    Edge,
     Kind,
     last_pass,
     transfer_edge,
 )
-from bapipe_hls._schedules.actions import Edge as Edge
 from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.schedule import ActionLists
 
@@ -168,10 +168,6 @@ def calls_of(actions: Sequence[Action]) -> Iterator[Call]:
         yield Call(action)
         if action.kind in RECEIVES and coming[action.peer]:
             yield Call(coming[action.peer].popleft(), posts=True)
-
-
-def edge_of(stage: int, kind: Kind) -> Edge:
-    return (stage, stage + SENDS[kind]) if kind in SENDS else (stage + RECEIVES[kind], stage)
 
 
 def group_of(edge: Edge) -> Hashable:

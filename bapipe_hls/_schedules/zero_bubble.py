@@ -1,12 +1,13 @@
 """The zero-bubble schedules: 1F1B with the weights' gradients held back, to fill the bubble.
 
-Under ZB-H1 stage i holds i of them back, so no stage has more in flight than the first does under
+Under ZB-H1, stage i holds i of them back, so no stage has more in flight than the first does under
 1F1B. ZB-auto has twice that memory, as ZB-H2 does, and takes its order from the stages' times.
 """
 
 import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from bapipe_hls._schedules.actions import Action, Kind
 from bapipe_hls._schedules.one_f_one_b import alternate
@@ -17,7 +18,15 @@ _BY_URGENCY = (Kind.BACKWARD, Kind.FORWARD, Kind.WEIGHTS)
 _AFTER_BACKWARD = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
 
 
+class _Event(NamedTuple):
+    seconds: float
+    looks: bool  # the stage looks for work; or else one more pass of that kind is ready in it
+    stage: int
+    kind: Kind
+
+
 def _order(depth: int, stage: int, stages: int, micro_batches: int) -> Iterator[Action]:
+    """ZB-H1 with a `depth` of 1, and ZB-H2 with a `depth` of 2."""
     held = depth * stage
     for action in alternate(depth * (stages - stage - 1) + 1, micro_batches):
         yield action
@@ -28,6 +37,7 @@ def _order(depth: int, stage: int, stages: int, micro_batches: int) -> Iterator[
 
 
 def _delay(route: Route) -> float:
+    """How long after its pass a message arrives, if no other message is in its way."""
     return sum(hop.latency + hop.seconds * (not hop.streams) for hop in route)
 
 
@@ -41,12 +51,11 @@ def _greedy(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action
     ready = [dict.fromkeys(_BY_URGENCY, 0) for _ in times]
     ready[0][Kind.FORWARD], slots, last = micro_batches, 2 * len(times) - 1, len(times) - 1
     free = [0.0] * len(times)
-    # At a time, a stage either looks for work or has one more pass of that kind ready.
-    events: list[tuple[float, bool, int, Kind]] = [(0.0, True, 0, Kind.FORWARD)]
+    events = [_Event(0.0, True, 0, Kind.FORWARD)]
 
     def arrives(when: float, stage: int, kind: Kind) -> None:
-        heapq.heappush(events, (when, False, stage, kind))
-        heapq.heappush(events, (when, True, stage, kind))
+        heapq.heappush(events, _Event(when, False, stage, kind))
+        heapq.heappush(events, _Event(when, True, stage, kind))
 
     while events:
         now, looks, stage, kind = heapq.heappop(events)
@@ -61,7 +70,7 @@ def _greedy(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action
         orders[stage].append(Action(chosen, own[chosen]))
         own[chosen] += 1
         end = free[stage] = now + getattr(times[stage], chosen)
-        heapq.heappush(events, (end, True, stage, chosen))
+        heapq.heappush(events, _Event(end, True, stage, chosen))
         if chosen is Kind.FORWARD and stage < last:
             arrives(
                 end + _delay(times[stage + 1].activations_from.get(stage, ())), stage + 1, chosen

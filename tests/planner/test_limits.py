@@ -6,6 +6,7 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._cluster.cluster_spec import parse_cluster
+from bapipe_hls._planner.plan import contents_of
 
 DEVICE = '[[devices]]\nkind = "v100"\n'
 REGIONS = "".join(f"\n{name} = {[9999] * 17}" for name in ("lut", "dsp", "bram36", "uram"))
@@ -71,7 +72,7 @@ def test_stored_plans(mlp_file, tmp_path):
         path.write_text(json.dumps(stored | changes))
         return bp.load_plan(path)
 
-    assert len(opened(cluster="1024xv100")._arrangement.cluster.devices) == 1024
+    assert len(contents_of(opened(cluster="1024xv100")).execution.cluster.devices) == 1024
     with pytest.raises(bp.InputError, match="999,999,999 devices"):
         opened(cluster="999999999xv100")
     with pytest.raises(bp.InputError, match="at most 4096 items"):

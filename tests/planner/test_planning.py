@@ -9,13 +9,13 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import known_boards
-from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._fpga.shape import Extras
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.fpga_model import range_costs
 from bapipe_hls._planner.fpga_model.engines import shapes_for
 from bapipe_hls._planner.partition import partition
+from bapipe_hls._planner.plan import design_of
 from import_scaling import write_chain
 from support import models
 from support.designs import forced_plan
@@ -37,35 +37,13 @@ def lenet(tmp_path_factory):
 def test_every_board_takes_a_plan_within_the_caps(name, precision, tmp_path):
     plan = bp.plan(stack(tmp_path, 64, 2), name, batch=8, precision=precision, micro_batches=2)
     regions = known_boards()[name].regions
-    for stage, figures in zip(plan._design.stages, bp.simulate(plan).stages, strict=True):
+    for stage, figures in zip(design_of(plan).stages, bp.simulate(plan).stages, strict=True):
         at = stage.worker.region
         assert 0 < figures.dsp <= 0.8 * regions.dsp[at]
         assert 0 < figures.lut <= 0.7 * regions.lut[at]
         assert figures.bram18 <= 0.8 * 2 * regions.bram36[at]
         assert figures.uram <= 0.8 * regions.uram[at]
         assert figures.peak_memory_bytes * 8 <= figures.bram18 * 18432 + figures.uram * 294912
-
-
-def test_the_boards_are_whole():
-    assert len(known_boards()) >= 12
-    for name, board in known_boards().items():
-        assert board.name == name
-        for kind in ("lut", "dsp", "bram36", "uram"):
-            assert sum(getattr(board.regions, kind)) <= getattr(board.chip, kind)
-        assert (board.flow == "vitis") == (board.platform is not None)
-
-
-def test_clusters():
-    assert str(parse_cluster(" 2 X U250 + u200+1xu200")) == "2xu250+2xu200"
-    workers = parse_cluster("2xu250").worker_choices(3)[0]
-    assert [(worker.position, worker.region) for worker in workers] == [(0, 0), (0, 3), (1, 3)]
-    for text, cause in [
-        ("2xzcu140", "Did you mean zcu104"),
-        ("0xu50", "Write it as"),
-        ("", "Write it as"),
-    ]:
-        with pytest.raises(bp.InputError, match=cause):
-            parse_cluster(text)
 
 
 @given(st.integers(1, 4), st.integers(1, 7), st.integers(0, 1000))
@@ -89,12 +67,12 @@ def test_partition_matches_brute_force(stages, layers, seed):
 
 def test_the_chosen_cut_and_shapes_are_hard_to_beat(lenet):
     """Every cut, with every fourth shape on both stages, laid out whole."""
-    chosen = bp.plan(
-        lenet, "2xu50", batch=16, stages=2, micro_batches=8, split_layers=False
-    )._design
+    chosen = design_of(
+        bp.plan(lenet, "2xu50", batch=16, stages=2, micro_batches=8, split_layers=False)
+    )
     workers, layers = [stage.worker for stage in chosen.stages], len(chosen.network.graph.layers)
     lanes = chosen.network.lanes
-    shapes = shapes_for(workers[0], True, lanes, Extras(), lanes)[::4]
+    shapes = shapes_for(workers[0], chosen.recipe.number_format, lanes, Extras(), lanes)[::4]
     rivals = [
         Design(
             chosen.cluster,
@@ -112,7 +90,7 @@ def test_memory_counts_gradients_optimizer_state_and_stashes(tmp_path):
     model, parameters = stack(tmp_path, 64, 4), 4 * 64 * 65
 
     def sizes(**options):
-        return forced_plan(model, 32, 4, cuts=[7], **options)._design.kernels[0].program.sizes
+        return design_of(forced_plan(model, 32, 4, cuts=[7], **options)).kernels[0].program.sizes
 
     for optimizer, copies in {"sgd": 2, "momentum": 3, "adam": 4}.items():
         assert sizes(optimizer=optimizer)["state"] == pytest.approx(copies * parameters, abs=16)
@@ -128,8 +106,8 @@ def test_what_does_not_fit_leaves_the_chip_tier_by_tier(tmp_path):
         options |= {"batch": 8, "micro_batches": 2, "optimizer": "adam"}
         plan = bp.plan(stack(tmp_path, width, 8), cluster, **options)
         stages = bp.simulate(plan).stages
-        assert plan._design.fits
-        return len(stages), plan._design.network.tier.holds_state, stages[0].weights_on_chip
+        assert design_of(plan).fits
+        return len(stages), design_of(plan).network.tier.holds_state, stages[0].weights_on_chip
 
     assert planned(180, "2xzcu104") == (2, False, 1)
     assert planned(180, "zcu104", spill_weights=True) == (1, True, 1)
@@ -181,5 +159,5 @@ def test_bad_options(options, cause, mlp_file):
 def test_a_deep_model_is_cut_only_where_little_crosses(tmp_path, monkeypatch):
     monkeypatch.setattr(range_costs, "MOST_CUT_POINTS", 5)
     model = bp.load(write_chain(tmp_path / "m.onnx", "residual blocks", 8))
-    first, second = bp.plan(model, "2xzcu104", batch=4, stages=2)._design.stages
+    first, second = design_of(bp.plan(model, "2xzcu104", batch=4, stages=2)).stages
     assert (first.layers.start, first.layers.stop % 3, second.layers.stop) == (0, 0, 24)

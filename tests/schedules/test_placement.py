@@ -1,7 +1,5 @@
 """One validator and one simulator take every placement, not only those that the planner makes."""
 
-from dataclasses import replace
-
 import pytest
 
 from bapipe_hls._schedules.actions import Action, Kind
@@ -21,10 +19,6 @@ V_SHAPE = Placement(tuple((Replica(stage, range(2)),) for stage in (0, 1, 1, 0))
 def run_by_run(_stage, _stages, count):
     for kind, runs in ((Kind.FORWARD, (0, 1)), (Kind.BACKWARD, (1, 0))):
         yield from (Action(kind, m, run=run) for run in runs for m in range(count))
-
-
-def fields(lists):
-    return [[(x.kind, x.micro_batch, x.run, x.peer) for x in own[:-1]] for own in lists]
 
 
 def test_who_talks_to_whom():
@@ -57,7 +51,7 @@ def test_a_stage_may_hold_several_runs():
 
 def test_a_wrong_peer_and_a_micro_batch_that_no_replica_takes_are_found():
     lists = list(map(list, SCHEDULES["1f1b-sno"].action_lists(FUNNEL, [False] * 3)))
-    lists[2][0] = replace(lists[2][0], peer=1)
+    lists[2][0] = lists[2][0]._replace(peer=1)
     with pytest.raises(ScheduleError, match="receive_activation 0 names the wrong peer"):
         validate(lists, FUNNEL, [4] * 3)
     with pytest.raises(ScheduleError, match="Run 1 does not take each of 4 micro-batches"):
@@ -78,5 +72,4 @@ def test_predictions_take_the_first_replica_of_each_run():
 def test_a_manifest_holds_enough_to_restore_runs_and_peers(name, placement):
     lists = schedule_named(name).action_lists(placement, [False] * 3)
     stored = [[(x.kind.value, x.micro_batch) for x in own] for own in lists]
-    found, restored = restore_step(name, stored)
-    assert (found, fields(restored)) == (placement, fields(lists))
+    assert restore_step(name, stored) == (placement, list(map(list, lists)))

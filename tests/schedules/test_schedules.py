@@ -1,12 +1,11 @@
 import itertools
 import math
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bapipe_hls._schedules.actions import Action, Kind, most_in_flight
+from bapipe_hls._schedules.actions import Kind, most_in_flight
 from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.registry import SCHEDULE_NAMES, SCHEDULES, schedule_named
 from bapipe_hls._schedules.simulator import Hop, StageTimes, timeline
@@ -76,7 +75,7 @@ def test_the_bubble_of_zb_h1(n, m, f, b, data):
 def test_fbp_on_two_fixed_engines(n, m, f, b):
     """Every pass then lasts F + B, alone or in a pair."""
     lists = action_lists("fbp-as", [False] * n, m)
-    alone = [[replace(x, kind=Kind.RECOMPUTE) if x.paired else x for x in own] for own in lists]
+    alone = [[x._replace(kind=Kind.RECOMPUTE) if x.paired else x for x in own] for own in lists]
     assert end(alone, [StageTimes(f + b, f + b)] * n, streams=True) == (m + 2 * n - 1) * (f + b)
 
 
@@ -163,10 +162,10 @@ def test_a_deadlock_and_a_message_out_of_turn_are_named():
     shallow, deep = (action_lists(name, [False] * 2, 2) for name in ("1f1b-sno", "gpipe"))
     one_by_one = sorted(shallow[0][:-1], key=lambda action: action.micro_batch)
     with pytest.raises(ScheduleError, match="deadlocks, with stage 0 at receive_gradient 0 and"):
-        validate([[*one_by_one, Action(Kind.UPDATE)], deep[1]], Placement.pipeline(2, 2), [2, 2])
-    swapped = [replace(x, micro_batch=1 - x.micro_batch) for x in deep[1][:-1]]
+        validate([[*one_by_one, shallow[0][-1]], deep[1]], Placement.pipeline(2, 2), [2, 2])
+    swapped = [x._replace(micro_batch=1 - x.micro_batch) for x in deep[1][:-1]]
     with pytest.raises(ScheduleError, match="expects micro-batch 1, but 0 arrives"):
-        validate([deep[0], [*swapped, Action(Kind.UPDATE)]], Placement.pipeline(2, 2), [2, 2])
+        validate([deep[0], [*swapped, deep[1][-1]]], Placement.pipeline(2, 2), [2, 2])
 
 
 @given(st.integers(3, 8), st.integers(3, 33), durations, durations, st.data())

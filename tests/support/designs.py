@@ -16,7 +16,7 @@ from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._graph import rewrites
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.plan import Plan
+from bapipe_hls._planner.plan import Plan, design_of
 from bapipe_hls._recipe.recipe import Recipe
 
 
@@ -75,13 +75,13 @@ def forced_plan(
 
 
 def sources_of(plan):
-    return kernel_sources(plan._design)
+    return kernel_sources(design_of(plan))
 
 
 @contextmanager
 def interpreted(plan, exact=True):
     """A loaded pipeline on the NumPy interpreter, which needs no compiler."""
-    design = plan._design
+    design = design_of(plan)
     manifest = manifest_of(design, sources_of(plan))
     devices = reference_devices(design.programs, manifest, exact)
     with closing(Pipeline(manifest, devices)) as pipeline:
@@ -93,10 +93,10 @@ def interpreted(plan, exact=True):
 def checked(plan):
     """A loaded pipeline on checked kernels. It must break no rule, and take the modelled cycles."""
     kernels = sources_of(plan)
-    manifest = manifest_of(plan._design, kernels)
+    manifest = manifest_of(design_of(plan), kernels)
     devices = connected(CheckedDevice, manifest, build_all(kernels, checked=True))
     with closing(Pipeline(manifest, devices)) as pipeline:
-        pipeline.load(plan._design.network.graph.values())
+        pipeline.load(design_of(plan).network.graph.values())
         yield pipeline
     for device, stage in zip(devices, manifest.stages, strict=True):
         assert device.take_violations() == []

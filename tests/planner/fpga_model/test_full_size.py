@@ -6,11 +6,12 @@ import bapipe_hls as bp
 import fpga_rates
 import plan_resnet50
 from bapipe_hls._planner.breakdown import dsp_shares
+from bapipe_hls._planner.plan import design_of
 
 
 def test_resnet50_keeps_its_modelled_rate_within_every_budget(tmp_path):
     plan = plan_resnet50.run(tmp_path / "plan.json")
-    design, result = plan._design, bp.simulate(plan)
+    design, result = design_of(plan), bp.simulate(plan)
     assert result.samples_per_second >= 230
     assert design.network.trains_batchnorm
     assert design.samples >= 16

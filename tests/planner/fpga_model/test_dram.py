@@ -12,6 +12,7 @@ from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._planner import ports
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
+from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._planner.ports import allocated_bytes, buffer_bytes
 from support import models
 from support.designs import forced_plan
@@ -40,7 +41,7 @@ def banks_of(size):
 
 
 def allocated(plan):
-    return list(map(allocated_bytes, plan._design.programs))
+    return list(map(allocated_bytes, design_of(plan).programs))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def roomy(model, tmp_path_factory):
     ],
 )
 def test_the_search_counts_most_of_a_layouts_dram_and_never_more(model, options):
-    design = forced_plan(model, 16, 2, cuts=[1], **options)._design
+    design = design_of(forced_plan(model, 16, 2, cuts=[1], **options))
     costs = RangeCosts(design.network)
     for program in design.programs:
         layout, where = program.layout, costs.where(program.layout.layers)
@@ -74,7 +75,9 @@ def test_the_search_cuts_elsewhere_to_fit_a_bank(model, roomy, tmp_path):
     plan = bp.plan(model, board(tmp_path, "u50", SMALL_CHIP, banks_of(room)), stages=2, **OPTIONS)
     assert max(allocated(plan)) <= room
     assert plan.warnings == ()
-    assert [plan._design.uses(i)[-1][1:3] for i in (0, 1)] == [(x, room) for x in allocated(plan)]
+    assert [design_of(plan).uses(i)[-1][1:3] for i in (0, 1)] == [
+        (x, room) for x in allocated(plan)
+    ]
 
 
 def test_regions_that_share_a_bank_fit_it_together(model, roomy, tmp_path):
@@ -97,10 +100,10 @@ def test_which_regions_share_a_bank(names, sharers):
 
 
 def test_no_buffer_is_larger_than_xrt_takes(model, roomy, monkeypatch, tmp_path):
-    most = max(max(buffer_bytes(x)) for x in roomy._design.programs) - 4
+    most = max(max(buffer_bytes(x)) for x in design_of(roomy).programs) - 4
     monkeypatch.setattr(ports, "_MOST_XRT_BYTES", most)
     plan = bp.plan(model, board(tmp_path, "u50", SMALL_CHIP), stages=2, **OPTIONS)
-    assert max(max(buffer_bytes(x)) for x in plan._design.programs) <= most
+    assert max(max(buffer_bytes(x)) for x in design_of(plan).programs) <= most
 
 
 @pytest.mark.parametrize(
@@ -123,10 +126,10 @@ def test_a_plan_that_fits_the_pool_is_preferred_to_a_faster_one(model, tmp_path)
     plan = bp.plan(model, cluster, **options)
     assert max(allocated(plan)) <= pool
     assert plan.warnings == ()
-    assert plan._runners_up[0].name == "with cma=1M"
-    assert plan._runners_up[0].step_seconds == bp.simulate(fastest).step_seconds
+    assert contents_of(plan).runners_up[0].name == "with cma=1M"
+    assert contents_of(plan).runners_up[0].step_seconds == bp.simulate(fastest).step_seconds
     plan.save(tmp_path / "plan.json")
-    assert bp.load_plan(tmp_path / "plan.json")._design.cluster.devices[0].memory.bytes == 2**29
+    assert design_of(bp.load_plan(tmp_path / "plan.json")).cluster.devices[0].memory.bytes == 2**29
 
 
 def test_where_none_fits_the_pool_the_boot_setting_is_named(model, tmp_path):

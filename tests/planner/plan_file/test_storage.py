@@ -8,6 +8,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend import saving as writing
+from bapipe_hls._planner.plan import contents_of
 from support import models
 from support.graphs import small_mlp
 
@@ -30,7 +31,7 @@ def saved(original, tmp_path):
 
 def test_a_stored_plan_of_version_1_opens_whole(tmp_path):
     """The files in `version_1` stand for users' own, and must never be written again."""
-    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "stored")
+    folder = shutil.copytree(Path(__file__).parents[1] / "version_1", tmp_path / "stored")
     bp.load_plan(folder / "plan.json").save(folder / "again.json")
     stored, again = (json.loads((folder / n).read_text()) for n in ("plan.json", "again.json"))
     assert again.items() >= stored.items()
@@ -40,7 +41,7 @@ def test_a_plan_moves_with_its_model(saved, tmp_path_factory):
     plan, path = saved
     moved = shutil.move(path.parents[1], tmp_path_factory.mktemp("elsewhere") / "moved")
     again = bp.load_plan(moved / "plans" / "plan.json")
-    assert again._model.path == moved / "mlp.onnx"
+    assert contents_of(again).model.path == moved / "mlp.onnx"
     assert bp.simulate(again) == bp.simulate(plan)
     again.save(moved / "plans" / "again.json")
     assert (moved / "plans/again.json").read_bytes() == (moved / "plans/plan.json").read_bytes()
@@ -114,5 +115,5 @@ def test_a_torch_model_too_large_for_one_file_is_saved_with_its_plan(tmp_path, m
     monkeypatch.setattr(writing, "SINGLE_FILE_BYTES", 1000)
     plan.save(tmp_path / "plan.json")
     again = bp.load_plan(tmp_path / "plan.json")
-    assert sorted(x.suffix for x in again._model._files) == [".data", ".onnx"]
-    assert again._graph.values()["weight"].tolist() == module.weight.tolist()
+    assert sorted(x.suffix for x in contents_of(again).model._files) == [".data", ".onnx"]
+    assert contents_of(again).graph.values()["weight"].tolist() == module.weight.tolist()

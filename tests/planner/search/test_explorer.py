@@ -13,6 +13,7 @@ from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._cluster.cluster import Cluster, Link
 from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
 from bapipe_hls._planner.search.explorer import explore
 from bapipe_hls._planner.search.request import Request
@@ -161,7 +162,7 @@ def test_a_split_pays_for_relaying_its_input(tmp_path):
         ("node0", "node1[0:32]"),
         ("node1[32:64]", "node1[join]"),
     ]
-    assert fast._arrangement.times[1].activations_from[0][0].seconds == pytest.approx(
+    assert contents_of(fast).execution.times[1].activations_from[0][0].seconds == pytest.approx(
         (1e6 + 3200) / 1e9
     )
 
@@ -192,7 +193,7 @@ def test_one_device_and_data_parallelism_win_where_they_should(
     model = write_profile(tmp_path / "graph.txt", *[("Relu", 1, output, parameters)] * 2)
     plan = bp.plan(model, "2xv100", batch=16, link="1GB/s", memory="1TB")
     assert (plan.schedule, len(bp.simulate(plan).stages)) == (schedule, stages)
-    assert reason in {x.name: x.reason for x in plan._runners_up}[loser]
+    assert reason in {x.name: x.reason for x in contents_of(plan).runners_up}[loser]
 
 
 def test_a_refusal_says_what_is_short_and_what_would_fit(tmp_path):
@@ -283,8 +284,8 @@ def test_a_model_that_fits_only_when_split_is_searched_and_refused_as_split(tmp_
         )
     )
     plan = bp.plan(model, "4xv100", **options)
-    assert plan._arrangement.splits
-    assert plan._runners_up
+    assert contents_of(plan).execution.splits
+    assert contents_of(plan).runners_up
     for count in (1, 2, 4, 8, 16, 32, 64):
         with contextlib.suppress(bp.InputError):
             forced = bp.plan(model, "4xv100", micro_batches=count, **options)

@@ -10,6 +10,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._demo.digits import INPUT, digits
+from bapipe_hls._planner.plan import contents_of
 from support import models
 
 
@@ -87,7 +88,7 @@ def test_where_they_do_not_fit_the_refusal_names_what_does(model, batch, fitting
     assert changes == expected
     for name, value in map(str.split, changes):
         change = {name.replace("-", "_"): int(value) if value.isdigit() else value}
-        assert bp.plan(model, "cpu", **options | change)._arrangement.fits
+        assert contents_of(bp.plan(model, "cpu", **options | change)).execution.fits
 
 
 def test_the_default_plan_reaches_torchs_accuracy_on_digits(tmp_path):

@@ -8,6 +8,7 @@ from torch import nn
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._fpga.units.movers import FULL_PACE
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._planner.ports import allocated_bytes, dram_pace, link_pace
 from bapipe_host.board import BoardStage
 from support import models
@@ -52,9 +53,9 @@ def test_a_region_can_allocate_only_from_its_own_bank():
 @pytest.mark.parametrize("options", [{}, {"cluster": "u250", "band_values": 256}])
 def test_the_planner_counts_what_the_host_allocates(model, options):
     plan = forced_plan(model, 8, 2, cuts=[2], **options)
-    manifest, floats = manifest_of(plan._design, sources_of(plan)), []
+    manifest, floats = manifest_of(design_of(plan), sources_of(plan)), []
     unit = SimpleNamespace(allocate=lambda _, count: floats.append(count), set=lambda **_: None)
-    for stage, program in zip(manifest.stages, plan._design.programs, strict=True):
+    for stage, program in zip(manifest.stages, design_of(plan).programs, strict=True):
         floats.clear()
         BoardStage(stage, SimpleNamespace(remedy="", unit=lambda _: unit), 1)
         assert allocated_bytes(program) == 4 * sum(floats)

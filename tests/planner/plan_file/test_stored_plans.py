@@ -37,7 +37,7 @@ def decisions(plan):
 @pytest.fixture
 def released(tmp_path):
     """Version 0.1.0 wrote these plans. It folded the masks of the weights into constants."""
-    return shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "stored")
+    return shutil.copytree(Path(__file__).parents[1] / "version_1", tmp_path / "stored")
 
 
 FIRST, SECOND = "abs greater cast prune fc1 tanh fc2", "greater2 cast2 prune2 fc3"

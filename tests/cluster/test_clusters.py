@@ -7,12 +7,14 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._cli.commands.plan import plan as plan_command
+from bapipe_hls._cluster.catalogue import known_boards
 from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.cluster_spec import cluster_files, parse_cluster
 from bapipe_hls._cluster.units import parse_rate, parse_size
+from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._planner.routes import route
 
-VERSION_1 = Path(__file__).with_name("version_1")
+VERSION_1 = Path(__file__).parents[1] / "planner" / "version_1"
 BOARD = """base = "zcu104"
 title = "Our carrier (rev. 2)"
 [clock]
@@ -175,7 +177,7 @@ def test_a_plan_keeps_its_cluster_when_the_files_are_gone(folder, mlp_file):
     for name in ("lab.toml", "carrier.toml"):
         (folder / name).unlink()
     again = bp.load_plan(folder / "plan.json")
-    assert again._arrangement.cluster == plan._arrangement.cluster
+    assert contents_of(again).execution.cluster == contents_of(plan).execution.cluster
     assert bp.simulate(again) == bp.simulate(plan)
 
 
@@ -191,3 +193,25 @@ def test_a_plan_replaces_no_file_of_its_cluster(name, folder, mlp_file, monkeypa
     with pytest.raises(bp.InputError, match="also an input"):
         plan_command(mlp_file, str(folder / "lab.toml"), 1, folder / name)
     assert (folder / name).read_text() in (BOARD, CLUSTER)
+
+
+def test_the_boards_are_whole():
+    assert len(known_boards()) >= 12
+    for name, board in known_boards().items():
+        assert board.name == name
+        for kind in ("lut", "dsp", "bram36", "uram"):
+            assert sum(getattr(board.regions, kind)) <= getattr(board.chip, kind)
+        assert (board.flow == "vitis") == (board.platform is not None)
+
+
+def test_chains_and_the_choice_of_their_workers():
+    assert str(parse_cluster(" 2 X U250 + u200+1xu200")) == "2xu250+2xu200"
+    workers = parse_cluster("2xu250").worker_choices(3)[0]
+    assert [(worker.position, worker.region) for worker in workers] == [(0, 0), (0, 3), (1, 3)]
+    for text, cause in [
+        ("2xzcu140", "Did you mean zcu104"),
+        ("0xu50", "Write it as"),
+        ("", "Write it as"),
+    ]:
+        with pytest.raises(bp.InputError, match=cause):
+            parse_cluster(text)
