@@ -21,6 +21,7 @@ from bapipe_hls._planner.fpga_model.engines import least_paged
 from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
 from bapipe_hls._planner.search.cuts import Configuration, Partitioner
 
+_MOST_NAMED = 2  # stages in a message
 _HOPELESS = 2  # times a worker's memory: the estimates never err by this much
 
 
@@ -49,11 +50,12 @@ def fitted(stored: StoredPlan) -> tuple[Arrangement, str | None]:
     else:
         if not any(faults):
             return given, None
-        cause = " ".join(
-            f"Its {given.describe_stage(index)} needs {' and '.join(own)}."
+        needs = [
+            f"{given.describe_stage(index)} needs {' and '.join(own)}"
             for index, own in enumerate(faults)
             if own
-        )
+        ]
+        cause = f"Its {_first_few(needs)}."
         sound = {index: stage for index, stage in enumerate(stored.stages) if not faults[index]}
     for cost_model, options in _cost_models(stored):
         with suppress(BandError):
@@ -97,13 +99,12 @@ def _fit(stored: StoredPlan, costs: CostModel, kept: Mapping[int, Stage]) -> Arr
             if index in kept:
                 continue
             first, end = map(costs.cut_points.index, (stage.layers.start, stage.layers.stop))
-            if found := costs.stage(stage.worker, demand, first, end):
-                chosen = found[0]
-                estimated.append(index)
-            elif costs.memory_share(stage.worker, demand)[first, end] <= _HOPELESS:
-                chosen = costs.leanest_stage(stage.worker, demand, first, end)
-            else:
+            asked = stage.worker, demand
+            if costs.memory_share(*asked)[first, end] > _HOPELESS:  # infinite if no engine fits
                 return None
+            if found := costs.stage(*asked, first, end):
+                estimated.append(index)
+            chosen = found[0] if found else costs.leanest_stage(*asked, first, end)
             stages[index] = replace(chosen, share=stage.share)
         built = config.build(stages)
         built = replace(built, stages=tuple(kept.get(i, x) for i, x in enumerate(built.stages)))
@@ -131,6 +132,7 @@ def _notice(stored: StoredPlan, found: Arrangement, cause: str) -> str:
         for index, pair in enumerate(zip(stored.stages, found.stages, strict=True))
         if (own := list(_stage_changes(*pair)))
     ]
+    changes = [_first_few(changes)] if changes else []
     advice = "Planning again may find a faster plan."
     if isinstance(found, Design) and stored.options:
         changes[:0] = _network_changes(stored.options, NetworkOptions.of(found.network))
@@ -139,6 +141,11 @@ def _notice(stored: StoredPlan, found: Arrangement, cause: str) -> str:
         f"The plan does not fit as it was stored. {cause} It was fitted again with the same cut, "
         f"schedule and micro-batches: {'; '.join(changes)}. {advice}"
     )
+
+
+def _first_few(of_stages: Sequence[str]) -> str:
+    more = len(of_stages) - _MOST_NAMED
+    return "; ".join(of_stages[:_MOST_NAMED]) + f"; and likewise {more} more stage(s)" * (more > 0)
 
 
 def _stage_changes(old: Stage, new: Stage) -> Iterator[str]:

@@ -184,6 +184,14 @@ def test_tiers_and_lanes_give_way_before_the_cut_does(regions, change, stored):
         assert_match(pipeline_gradients(pipeline, again, x, y)[1], autograd(module, x, y, 4)[1])
 
 
+def test_one_small_board_narrows_the_words_of_all(stored):
+    _, plan, path = stored
+    small = device_from({"base": "zcu104", "name": "small", "regions": {"lut": [70_000]}})
+    again = edited(path, cluster="zcu104+small", devices=[small.model_dump(mode="json")])
+    assert design_of(again).fits
+    assert (design_of(again).network.lanes, decisions(again)) == (4, decisions(plan))
+
+
 def test_it_is_refused_with_the_cause_if_nothing_fits(stored):
     with pytest.raises(bp.InputError, match=r"stage 0 .* BRAM18 where .* Nothing else fits"):
         on_smaller_boards(stored[2], bram36=[8], uram=[0])
