@@ -10,7 +10,7 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._planner.plan import design_of
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import SCHEDULE_NAMES
 from bapipe_host.manifest import parse_manifest
 from support import models
 from support.autograd import accumulate, assert_match, pipeline_gradients, random_data
@@ -33,7 +33,7 @@ def mlp(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("schedule", "band_values"),
-    [*((name, None) for name in SCHEDULES), ("gpipe", 512), ("dp", 512)],
+    [*((name, None) for name in SCHEDULE_NAMES), ("gpipe", 512), ("dp", 512)],
 )
 def test_a_short_batch_trains_as_in_torch(schedule, band_values, cnn):
     module, shape, model = cnn

@@ -9,7 +9,7 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._backends.emulator.fabric import LINK_DEPTH
 from bapipe_hls._planner.plan import design_of
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import SCHEDULE_NAMES
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
@@ -62,7 +62,7 @@ def assert_trains(plan, module):
         )
 
 
-@pytest.mark.parametrize("schedule", [x for x in SCHEDULES if not SCHEDULES[x].replicates])
+@pytest.mark.parametrize("schedule", [x for x in SCHEDULE_NAMES if x != "dp"])
 def test_each_schedule_matches_autograd_and_the_cycle_model(schedule, resnet, board):
     module, model = resnet
     plan = forced_plan(model, BATCH, SAMPLES, [6, 14], schedule=schedule, cluster=board)
