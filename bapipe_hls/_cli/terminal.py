@@ -69,7 +69,7 @@ def say_json(content: object) -> None:
 
 
 def _finite(content: object) -> object:
-    """JSON has no infinity or NaN."""
+    """Puts null in place of infinity and NaN, which JSON lacks."""
     if isinstance(content, dict):
         return {key: _finite(value) for key, value in content.items()}
     return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -26,6 +26,7 @@ def digits() -> tuple[Batch, Batch]:
 
 
 def untrained_cnn(seed: int) -> onnx.ModelProto:
+    """Three convolutions and a linear layer. It is written in ONNX, so that it needs no torch."""
     random = np.random.RandomState(seed)
     nodes: list[onnx.NodeProto] = []
     initializers = []

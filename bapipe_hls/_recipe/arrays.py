@@ -24,7 +24,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def long_axes(shape: Shape) -> list[int]:
-    """Their sizes. An axis of size 1, such as a grey image's channel, can be added or dropped."""
+    """The sizes above 1. Users may add or drop an axis of size 1, like a grey image's channel."""
     return [size for size in shape if size != 1]
 
 
@@ -32,12 +32,12 @@ def checked_samples(name: str, value: Any, shape: Shape) -> Floats:
     """Finite float32 values, with one row of that shape for each sample."""
     array = as_array(name, value)
     if (found := long_axes(array.shape[1:])) != long_axes(shape):
-        reordered = sorted(found) == sorted(long_axes(shape))
+        advice = ""
+        if sorted(found) == sorted(long_axes(shape)):
+            advice = " Its axes are in another order, as channels last and first are: transpose it."
         raise InputError(
             f"{name!r} has shape {list(array.shape)}, but must have one row for each sample, "
-            f"of shape {list(shape)}."
-            + " Its axes are in another order, as channels last and first are: transpose it."
-            * reordered
+            f"of shape {list(shape)}.{advice}"
         )
     with np.errstate(over="ignore"):
         floats = array.astype(np.float32, copy=False).reshape(len(array), *shape)
@@ -47,4 +47,5 @@ def checked_samples(name: str, value: Any, shape: Shape) -> Floats:
 
 
 def first_true(wrong: Array) -> tuple[np.intp, ...] | None:
+    """The index of the first true value, whose first number is its sample."""
     return np.unravel_index(wrong.argmax(), wrong.shape) if wrong.any() else None

@@ -1,7 +1,8 @@
 """The losses. Each is one file here, which sets `LOSS` to its subclass of `Loss`.
 
 The file's name is the loss's name, and `mse.py` is the shortest example. A loss writes no gradient:
-reverse mode derives that from its primitives, and autograd from its torch form.
+reverse mode derives that from its primitives, and autograd from its torch form. To test it, add an
+entry to the table in tests/recipe/test_losses.py.
 
 Every loss is a mean over the targets that count. The host sends a weight with the targets: one over
 the count that the mean divides by, or zero for an ignored label and for the padding of a short
@@ -61,7 +62,7 @@ class Loss(ABC):
         self.fused: Mapping[str, float] = {}
 
     def __repr__(self) -> str:
-        """The processes of a run compare it."""
+        """The processes of a run compare this text, so it must hold no address."""
         return f"{type(self).__name__}({vars(self)})"
 
     @staticmethod

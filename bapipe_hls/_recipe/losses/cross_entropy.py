@@ -54,7 +54,7 @@ class CrossEntropy(Loss):
         chosen = build.map(
             "one hot", Op.IF_EQUAL, numbers, labels, negated, out=build.new(scores.shape, axis)
         )
-        if self._of_probabilities:  # the places that do not count become 1, since they may hold 0
+        if self._of_probabilities:  # The places that do not count become 1, since they may hold 0.
             unread = build.map("other classes", Op.IF_EQUAL, chosen, 0.0, 1.0)
             logarithms = build.map("log", Op.LOG, build.fma("other classes", scores, 1.0, unread))
         else:
@@ -81,11 +81,10 @@ class CrossEntropy(Loss):
         array, classes, shape = as_array("y", y), self.classes, self.target_shape
         if long_axes(array.shape[1:]) != long_axes(shape):
             one_hot = long_axes(array.shape[1:]) == long_axes(self._output_shape)
+            advice = " Use argmax on one-hot labels, or plan with --loss mse." if one_hot else ""
             raise InputError(
                 f"'y' has shape {list(array.shape)}, but cross-entropy over {classes} classes "
-                f"takes class numbers of shape {['samples', *long_axes(shape)]}."
-                + " Use argmax on one-hot labels, or plan with --loss mse."
-                * one_hot
+                f"takes class numbers of shape {['samples', *long_axes(shape)]}.{advice}"
             )
         labels = checked_samples("y", array, shape)
         wrong = (labels != np.floor(labels)) | (labels < 0) | (labels >= classes)
@@ -103,7 +102,7 @@ class CrossEntropy(Loss):
 
     @staticmethod
     def target_weights(targets: Floats) -> Array:
-        """One for each label."""
+        """A weight for each label, which is zero for an ignored one."""
         counts = targets != IGNORED_LABEL
         return np.asarray(counts / max(counts.sum(), 1))
 

@@ -2,7 +2,8 @@
 
 They follow torch.optim's arithmetic and defaults. On an FPGA, an update is a few primitives over a
 stage's whole pool of parameters. What changes from step to step reaches them as scalars, so a new
-learning rate never needs a new bitstream.
+learning rate never needs a new bitstream. To test an optimizer, add an entry to the table in
+tests/recipe/test_optimizers.py.
 """
 
 from abc import ABC, abstractmethod
