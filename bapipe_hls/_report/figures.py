@@ -16,8 +16,7 @@ from bapipe_hls._text import milliseconds, rate
 @dataclass(frozen=True)
 class ResourceFigures:
     name: str
-    used: str
-    budget: str
+    use: str  # how much of its budget a stage takes
     share: float
 
 
@@ -152,7 +151,7 @@ def _engine(stage: StageSummary) -> EngineFigures | None:
 def _resource(use: ResourceUse) -> ResourceFigures:
     text = format_size if use.in_bytes else whole
     share = use.used / use.allowed if use.allowed else 0.0
-    return ResourceFigures(use.name, text(use.used), text(use.allowed), share)
+    return ResourceFigures(use.name, f"{text(use.used)} of {text(use.allowed)}", share)
 
 
 def _candidate(plan: RunnerUp, slowest_seconds: float) -> CandidateFigures:

@@ -86,6 +86,14 @@ def test_plan_and_simulate_agree(folder):
     assert sum(e["cat"] == "backward" for e in spans) == 4
 
 
+def test_the_terminal_and_the_report_give_the_same_figures(folder):
+    shown = bapipe(folder, "simulate plan.json").stdout
+    bapipe(folder, "report plan.json -o report.html")
+    figures = re.findall(r"[\d,]+ of [\d,]+|[\d.]+%|[\d.]+ ms(?= a )", shown)
+    assert len(figures) == 2 * 4 + 3  # each stage's resources; the step, bottleneck and bubble
+    assert all(figure in (folder / "report.html").read_text() for figure in figures)
+
+
 def test_inspect(folder):
     result = json.loads(bapipe(folder, "inspect mlp.onnx --freeze b1 --json").stdout)
     assert (result["trained"], result["frozen"]) == (["w1", "w2"], ["b1"])

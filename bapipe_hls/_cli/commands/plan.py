@@ -1,5 +1,6 @@
 """`bapipe plan`, `simulate` and `report`: making a plan, and showing it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -166,12 +167,12 @@ def show_plan(plan: "bp.Plan", as_json: bool = False) -> None:
         f"{figures.title}: {figures.precision}, {figures.optimizer}, {figures.schedule}, batch "
         f"{figures.batch} as {figures.micro_batches} x {figures.micro_batch_samples}\n"
     )
-    _show_stage_table(figures)
+    _show_stage_tables(figures.stages)
     say("")
     for index, stage in enumerate(figures.stages):
         _show_stage(index, stage, figures.has_replicas)
     say(
-        f"\nModelled, not measured: the table, {figures.step} a step, "
+        f"\nModelled, not measured: the tables, {figures.step} a step, "
         f"{figures.samples_per_second} samples/s. The times rest on {figures.basis}.\n"
         f"The bottleneck is {figures.bottleneck}, at {figures.bottleneck_time} a micro-batch. "
         f"The bubble is {figures.bubble} of the step."
@@ -192,22 +193,18 @@ def _as_json(plan: "bp.Plan") -> dict[str, object]:
     }
 
 
-def _show_stage_table(figures: "PlanFigures") -> None:
+def _show_stage_tables(stages: Sequence["StageFigures"]) -> None:
+    """Times and resources have a table each, so that both fit in 80 columns."""
+    say_table(
+        ["Stage", "Device", "Fwd ms", "Bwd ms", "Held"],
+        ([i, x.device, x.forward_ms, x.backward_ms, x.in_flight] for i, x in enumerate(stages)),
+    )
+    say("")
     rows = []
-    for index, stage in enumerate(figures.stages):
-        row: dict[str, object] = {
-            "Stage": index,
-            "Device": stage.device,
-            "Fwd ms": stage.forward_ms,
-            "Bwd ms": stage.backward_ms,
-            "Held": stage.in_flight,
-        }
-        if stage.engine:  # The table has no room for DRAM, so `_show_stage` gives that.
-            row["Array"] = stage.engine.array
-            row |= {x.name: f"{x.used}/{x.budget}" for x in stage.resources if x.name != "DRAM"}
-        else:
-            row |= {x.name: f"{x.used} of {x.budget}" for x in stage.resources}
-        rows.append(row)
+    for index, stage in enumerate(stages):
+        row = {"Stage": str(index)} | ({"Array": stage.engine.array} if stage.engine else {})
+        # There is no room for DRAM, so `_show_stage` gives that.
+        rows.append(row | {x.name: x.use for x in stage.resources if x.name != "DRAM"})
     say_table(list(rows[0]), (list(row.values()) for row in rows))
 
 
