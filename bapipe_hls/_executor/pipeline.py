@@ -67,7 +67,7 @@ class Pipeline(KernelState):
         self._relayed = [edge for edge in self._placement.edges if edge not in streams]
         super().__init__(manifest, StageThreads(manifest, devices, self._relayed, peers))
         self.manifest, self._peers, self._held = manifest, peers, held
-        self._manifest, self._ports = manifest, manifest.ports
+        self._ports = manifest.ports
         self.samples = manifest.batch // manifest.micro_batches  # in a micro-batch
         self.writes_files = peers is None or peers.rank.number == 0
         # Prediction goes in rounds, so that a fast stage cannot fill memory ahead of a slow one. A

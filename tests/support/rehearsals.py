@@ -9,14 +9,14 @@ import pytest
 
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
-from bapipe_hls._cli.training import Settings, run_training
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._schedules.trace import chrome_trace
-from bapipe_hls._training import kernel_backends
+from bapipe_hls._training import backends
 from bapipe_hls._training.checkpoint import read_checkpoint
-from bapipe_hls._training.data_file import read_data
+from bapipe_hls._training.fit import FitOptions, fit
+from bapipe_hls._training.run import TrainingRun
 from support.designs import even_cuts, forced_plan
 from support.runs import Run
 
@@ -52,11 +52,12 @@ def train_arguments(demo, folder, backend, steps=STEPS):
 def trained(demo, folder, backend, steps=STEPS, **settings):
     """In this process. Returns the trained file, the last loss and the accuracy."""
     plan = bp.load_plan(folder / "plan.json")
-    data = read_data(demo / "data.npz", contents_of(plan).graph, "cross-entropy", print)
-    settings = Settings(RATE, steps=steps, backend=backend, build=folder / "rig", **settings)
-    result = run_training(plan, settings, data, data, folder / "here.onnx")
+    data = demo / "data.npz"
+    options = FitOptions(steps=steps, eval=data, output=folder / "here.onnx", **settings)
+    with TrainingRun(plan, backend, lr=RATE, build=folder / "rig") as run:
+        result = fit(run, data, options)
     assert (folder / "here.onnx").read_bytes() != (demo / "model.onnx").read_bytes()
-    return (folder / "here.onnx").read_bytes(), result["loss"], result["accuracy"]
+    return (folder / "here.onnx").read_bytes(), result.loss, result.evaluation.value
 
 
 def as_rehearse_advises(demo, plan_file, folder, options="", **environment):
@@ -86,13 +87,13 @@ def assert_saved_as_emulated(demo, rig, run, folder):
 def assert_starts_clean(demo, folder, backend, opener, expected):
     """The devices are opened once, as programming them again would hide what a run leaves: here
     other weights and moments, and the gradients and the flag of a step that overflowed."""
-    real, devices = getattr(kernel_backends, opener), []
+    real, devices = getattr(backends, opener), []
 
     def open_once(*arguments):
         devices[:] = devices or real(*arguments[:-1], held)
         return devices
 
-    with ExitStack() as held, mock.patch.object(kernel_backends, opener, open_once):
+    with ExitStack() as held, mock.patch.object(backends, opener, open_once):
         (_, x), (_, y) = np.load(demo / "data.npz").items()
         plan = bp.load_plan(folder / "plan.json")
         with bp.Trainer(plan, backend, lr=0.1, reinit=True, build=folder / "rig") as first:

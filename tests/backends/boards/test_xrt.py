@@ -13,7 +13,6 @@ import bapipe_hls as bp
 from bapipe_hls._backends.boards.bitstreams import bitstream_path
 from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._backends.boards.rigs.xrt import has_xrt
-from bapipe_hls._training.keeping import Saving
 from bapipe_host import xrt
 from bapipe_host.stage import DeviceError
 from bapipe_host.xclbin import read_xclbin
@@ -110,7 +109,7 @@ def test_a_second_run_on_the_same_loaded_cards_starts_clean(demo, rig, emulated,
 
 
 def test_a_checkpoint_moves_to_other_backends_and_cuts(demo, cards, streamed, emulated, tmp_path):
-    saving = {"saving": Saving(tmp_path / "saved", 100), "resume": True}
+    saving = {"checkpoint": tmp_path / "saved", "resume": True}
     for steps, folder, backend in ((2, cards, "xrt"), (3, cards, "emu"), (5, streamed, "xrt")):
         found = rehearsals.trained(demo, folder, backend, steps=steps, **saving)
     assert found == emulated

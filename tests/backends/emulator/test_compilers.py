@@ -14,6 +14,7 @@ from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
 from bapipe_hls._codegen.golden import trial_for
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._planner.plan import design_of
+from bapipe_hls._training.run import TrainingRun
 from bapipe_hls._verify.comparison import Exercise
 from bapipe_hls._verify.fast_build import fast_build_faults
 from support import models
@@ -111,8 +112,9 @@ def test_ordinary_models_on_the_planners_own_engines(build):
     x, y = random_data(module, shape, 8)
     model = bp.from_torch(module, x)
     plan = bp.plan(model, "zcu104", batch=8, micro_batches=2, precision="fp32")
-    with bp.Trainer(plan, lr=0) as trainer:
-        loss, gradients = pipeline_gradients(trainer._pipeline, plan, x, y)
+    with TrainingRun(plan, lr=0) as run:
+        run.start()
+        loss, gradients = pipeline_gradients(run.backend, plan, x, y)
     expected_loss, expected = autograd(module, x, y, 4)
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert_match(gradients, expected)
