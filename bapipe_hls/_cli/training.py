@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import rich.progress
 from rich.console import Console
@@ -90,22 +89,3 @@ def result_json(result: FitResult) -> dict[str, object]:
             "eval_is_training_data": evaluation.is_training_data,
         }
     return content
-
-
-def Settings(lr: float, **settings: Any) -> dict[str, Any]:  # noqa: N802
-    """With `run_training`, the old form of `fit`, until the boards' tests have moved to that."""
-    return {"lr": lr, **settings}
-
-
-def run_training(plan: Any, settings: Any, data: Any, held_out: Any, output: Any) -> Any:
-    from bapipe_hls._training.fit import FitOptions, fit
-    from bapipe_hls._training.run import TrainingRun
-
-    folder, every = settings.pop("saving", (None, None))
-    own = {x: settings.pop(x) for x in ("steps", "resume", "trace") if x in settings}
-    scored = held_out.inputs, held_out.targets
-    options = FitOptions(
-        **own, checkpoint=folder, checkpoint_every=every, output=output, eval=scored
-    )
-    with TrainingRun(plan, **settings, trace="trace" in own) as run:
-        return result_json(fit(run, (data.inputs, data.targets), options))
