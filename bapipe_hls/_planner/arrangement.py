@@ -14,8 +14,7 @@ from bapipe_hls._planner.routes import route
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.actions import Action, most_in_flight
 from bapipe_hls._schedules.placement import Placement
-from bapipe_hls._schedules.registry import DATA_PARALLEL, schedule_named
-from bapipe_hls._schedules.schedule import Schedule
+from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULES
 from bapipe_hls._schedules.simulator import Event, Route, StageTimes, timeline
 from bapipe_hls._schedules.validator import validate
 
@@ -113,7 +112,7 @@ class Arrangement(ABC):
     """
 
     cluster: Cluster
-    schedule: str
+    schedule: str  # a key of `SCHEDULES`, and so never "dp"
     stages: tuple[Stage, ...]
 
     @property
@@ -170,6 +169,10 @@ class Arrangement(ABC):
         return self.recipe.batch // self.samples
 
     @property
+    def splits_backward(self) -> bool:
+        return SCHEDULES[self.schedule].splits_backward
+
+    @property
     def fits(self) -> bool:
         return not any(map(self.excesses, range(len(self.stages))))
 
@@ -178,18 +181,13 @@ class Arrangement(ABC):
         """The name that users, plan files and manifests give it, which may be "dp"."""
         return DATA_PARALLEL if self.stages[0].share else self.schedule
 
-    @property
-    def order(self) -> Schedule:
-        """The schedule that `schedule` names."""
-        return schedule_named(self.schedule)
-
     @cached_property
     def placement(self) -> Placement:
         return placement_of(self.stages, self.micro_batches)
 
     def _lists(self, times: Sequence[StageTimes] = ()) -> list[Sequence[Action]]:
         recomputes = [stage.recomputes for stage in self.stages]
-        return self.order.action_lists(self.placement, recomputes, times)
+        return SCHEDULES[self.schedule].action_lists(self.placement, recomputes, times)
 
     @cached_property
     def action_lists(self) -> list[Sequence[Action]]:
@@ -219,7 +217,7 @@ class Arrangement(ABC):
     @cached_property
     def events(self) -> list[Event]:
         """The simulated timeline of one step."""
-        return timeline(self.action_lists, self.times, self.order.streams)
+        return timeline(self.action_lists, self.times, SCHEDULES[self.schedule].streams)
 
     @cached_property
     def step_seconds(self) -> float:

@@ -131,7 +131,7 @@ class Design(Arrangement):
             link_pace(self.cluster, worker, x, stage.shape.beat_lanes) if x else FULL_PACE
             for x in ends
         )
-        splits = self.order.splits_backward
+        splits = self.splits_backward
         passes, streams = (
             Passes(self.in_flight[index], stage.recomputes, splits),
             Streams(*map(bool, ends)),

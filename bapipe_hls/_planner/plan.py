@@ -107,13 +107,13 @@ class PlanContents(NamedTuple):
 
 def contents_of(plan: Plan) -> PlanContents:
     """Opens a plan, and refuses whatever else a user may have passed in its place."""
-    plan = checked_plan(plan)
+    plan = _checked(plan)
     return PlanContents(plan._model, plan._graph, plan._arrangement, plan._runners_up, plan._files)
 
 
 def design_of(plan: Plan) -> Design:
     """The FPGA design of a plan, for what needs kernels. It refuses a plan that has none."""
-    return checked_plan(plan)._design
+    return _checked(plan)._design
 
 
 def load_plan(path: PathLike) -> Plan:
@@ -133,7 +133,7 @@ def announced(plan: Plan) -> Plan:
     return plan
 
 
-def checked_plan(plan: Plan) -> Plan:
+def _checked(plan: Plan) -> Plan:
     if not isinstance(plan, Plan):
         raise InputError(f"Expected a plan from plan() or load_plan(), not {type(plan).__name__}.")
     return plan

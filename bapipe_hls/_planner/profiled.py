@@ -135,7 +135,7 @@ class ProfiledDesign(Arrangement):
 
     def cost(self, index: int) -> StageCost:
         stage = self.stages[index]
-        cost = self._totals.cost(stage, self.order.splits_backward)
+        cost = self._totals.cost(stage, self.splits_backward)
         return (
             self._totals.with_all_reduce(self.cluster, self.stages, stage.worker, cost)
             if self.placement.has_replicas
@@ -144,7 +144,7 @@ class ProfiledDesign(Arrangement):
 
     def activation_bytes(self, index: int) -> int:
         """The peak of all but the weights, their gradients and the optimizer's state."""
-        stage, splits = self.stages[index], self.order.splits_backward
+        stage, splits = self.stages[index], self.splits_backward
         peak = partial(self._totals.footprint.peak, stage.layers.start, stage.layers.stop)
         is_plain = self._totals.footprint.is_plain
         loads = {Load(self.in_flight[index])} if is_plain else loads_of(self.action_lists[index])
@@ -158,7 +158,7 @@ class ProfiledDesign(Arrangement):
         return self._persistent_bytes(index) + self.activation_bytes(index)
 
     def layer_seconds(self, index: int) -> dict[str, float]:
-        stage, splits = self.stages[index], self.order.splits_backward
+        stage, splits = self.stages[index], self.splits_backward
         nodes = self.profile.nodes[stage.layers.start : stage.layers.stop]
         return {
             name: x.forward * (1 + stage.recomputes) + x.backward + x.weights + x.apart * splits

@@ -28,11 +28,8 @@ def _defined() -> dict[str, Schedule]:
     return by_name
 
 
-_DP = SYNCHRONOUS._replace(
-    name=DATA_PARALLEL, rank=8, recomputes="never", replicates=True, holds=lambda *_: 1
-)
 SCHEDULES = _defined()
-SCHEDULE_NAMES = tuple(SCHEDULES)  # all that `--schedule` takes
+SCHEDULE_NAMES = (*SCHEDULES, DATA_PARALLEL)  # all that `--schedule` takes
 
 
 def schedule_named(name: str) -> Schedule:

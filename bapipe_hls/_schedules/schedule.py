@@ -26,7 +26,6 @@ class Schedule(NamedTuple):
     recomputes: Recomputes = "if needed"
     streams: bool = False  # results leave while they are computed
     splits_backward: bool = False  # the weights' gradients have a pass of their own
-    replicates: bool = False
     # Fits all stages' orders to their times, given the number of micro-batches. The result may need
     # no more memory than `order` does.
     adapted: Callable[[Sequence[StageTimes], int], ActionLists] | None = None

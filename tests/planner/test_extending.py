@@ -18,10 +18,10 @@ mhz = 123
 USE = """
 import sys
 
-from bapipe_hls._schedules.registry import SCHEDULES
+from bapipe_hls._schedules.registry import SCHEDULE_NAMES
 
 assert "numpy" not in sys.modules, "--help lists the schedules, and must start quickly"
-assert list(SCHEDULES)[-1] == "deeper"
+assert SCHEDULE_NAMES[-2:] == ("deeper", "dp")
 
 import bapipe_hls as bp
 

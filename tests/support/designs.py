@@ -18,6 +18,7 @@ from bapipe_hls._planner.arrangement import Stage
 from bapipe_hls._planner.design import Design
 from bapipe_hls._planner.plan import Plan, design_of
 from bapipe_hls._recipe.recipe import Recipe
+from bapipe_hls._schedules.registry import schedule_named
 
 
 def forced_plan(
@@ -71,7 +72,7 @@ def forced_plan(
         )
         for i, worker in enumerate(workers)
     )
-    return Plan(model, graph, Design(devices, schedule, stages, network))
+    return Plan(model, graph, Design(devices, schedule_named(schedule).name, stages, network))
 
 
 def sources_of(plan):

@@ -20,6 +20,7 @@ from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
 from bapipe_hls._planner.fpga_model.engines import least_paged
 from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
 from bapipe_hls._planner.search.cuts import Configuration, Partitioner
+from bapipe_hls._schedules.registry import schedule_named
 
 _MOST_NAMED = 2  # stages in a message
 _HOPELESS = 2  # times a worker's memory: the estimates never err by this much
@@ -65,7 +66,7 @@ def fitted(stored: StoredPlan) -> tuple[Arrangement, str | None]:
 
 
 def _as_stored(stored: StoredPlan) -> Arrangement:
-    space, schedule = stored.space, stored.schedule_name
+    space, schedule = stored.space, schedule_named(stored.schedule_name).name
     if isinstance(space, GpuSearchSpace):
         profile = space.profile_for(stored.samples)
         return ProfiledDesign(stored.cluster, schedule, stored.stages, profile, space.recipe)

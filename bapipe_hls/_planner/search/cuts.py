@@ -155,7 +155,7 @@ class Configuration:
         ]
 
     def build(self, stages: Sequence[Stage]) -> Arrangement:
-        return self.cost_model.build(self.partitioner.cluster, self.name, stages)
+        return self.cost_model.build(self.partitioner.cluster, self.schedule.name, stages)
 
     def forget(self) -> None:
         """Drops what was found with memory estimates that have since changed."""

@@ -54,7 +54,6 @@ class Request:
             names = [name for name in SCHEDULES if name != SYNCHRONOUS.name]
         else:  # times through the host are not exact enough to adapt an order to them
             names = [name for name, x in SCHEDULES.items() if not (x.streams or x.adapted)]
-        names = [x for x in names if x != DATA_PARALLEL]
         return names if self.stages else [*names, DATA_PARALLEL]  # `--stages` asks for a pipeline
 
     def configurations(

@@ -70,7 +70,7 @@ def every_design(cluster, profile):
             for shares in itertools.product(range(1, count + 1), repeat=stages):
                 if sum(shares) == count:
                     yield (
-                        "dp",
+                        "1f1b-sno",
                         [
                             Stage(x, range(layers), share=n)
                             for x, n in zip(workers, shares, strict=True)
