@@ -81,6 +81,7 @@ def products_busy(
         if product.op is Op.PRODUCT:
             instruction = lower_product(product, shape)
             cycles = array_cycles(instruction, shape)
+            assert instruction.array_mode is not None
             busy[instruction.array_mode] = math.prod(product.extents) / (rows * columns * cycles)
     return busy
 
