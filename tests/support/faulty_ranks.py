@@ -8,20 +8,21 @@ import numpy as np
 
 import bapipe_hls as bp
 from bapipe_hls._cli.main import main
+from bapipe_hls._training.run import TrainingRun
 
 RANK = int(os.environ["RANK"])
 
 
 def dies_once():
     """The command line, whose second rank is killed in its fourth step until torchrun restarts."""
-    step = bp.Trainer.step
+    step = TrainingRun.step
 
-    def fatal(trainer, *arguments):
+    def fatal(trainer, *arguments, **keywords):
         if trainer.steps == 3 and RANK == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
-        return step(trainer, *arguments)
+        return step(trainer, *arguments, **keywords)
 
-    bp.Trainer.step = fatal
+    TrainingRun.step = fatal
     main()
 
 

@@ -72,9 +72,8 @@ class DistributedLink:
     def _filled(self, array: Array) -> Array:
         if array.size:
             with _explained(self._peer):
-                self._group.recv([torch.from_numpy(array)], self._rank, self._tag).wait(
-                    self._timeout
-                )
+                work = self._group.recv([torch.from_numpy(array)], self._rank, self._tag)
+                work.wait(self._timeout)
         return array
 
     def flush(self) -> None:

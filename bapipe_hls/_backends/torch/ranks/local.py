@@ -101,14 +101,7 @@ class LocalRanks:
         self._connections, theirs = zip(*(Pipe() for _ in range(world_size)), strict=True)
         descriptors = [connection.fileno() for connection in theirs]
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                __name__,
-                folder,
-                *map(str, descriptors),
-            ],
+            [sys.executable, "-P", "-m", __name__, folder, *map(str, descriptors)],
             stdin=subprocess.PIPE,
             stdout=2,  # what libraries print must not spoil --json
             env=_environment(world_size),
@@ -134,12 +127,10 @@ class LocalRanks:
         ]
         futures = [thread.submit(call) for thread, call in zip(self._threads, calls, strict=True)]
         seconds = max(silence_limit_seconds(), 0 if self._started else _START_SECONDS)
-        if silent := silent_ranks(futures, self._heartbeats.tolist, seconds):
-            failure: str | None = silence_message(
-                " and ".join(names[rank] for rank in silent), seconds
-            )
-        else:
-            failure = _first_cause(futures)
+        silent = [names[rank] for rank in silent_ranks(futures, self._heartbeats.tolist, seconds)]
+        failure = (
+            silence_message(" and ".join(silent), seconds) if silent else _first_cause(futures)
+        )
         if failure:
             self._failure = failure
             self.close()
