@@ -81,11 +81,9 @@ def _join_peers(seconds: float, names: list[str]) -> Peers:
 def _open_xrt(plan: Plan, options: Options) -> Backend:
     (manifest, seconds), rank = _manifest_and_timeout(plan, options, "xrt"), own_rank()
     with ExitStack() as held:
-        if (
-            peers := _join_peers(seconds, process_names(manifest, rank))
-            if rank.world_size > 1
-            else None
-        ):
+        peers = None
+        if rank.world_size > 1:
+            peers = _join_peers(seconds, process_names(manifest, rank))
             held.callback(peers.close)
         places = open_cards(manifest, design_of(plan).cluster, options.build, seconds, rank, held)
         digest = hashlib.sha256(manifest.to_json().encode()).digest()
