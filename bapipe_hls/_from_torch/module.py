@@ -66,7 +66,7 @@ def restoring(module: nn.Module) -> Iterator[None]:
             for tensor, data in tensors.items():
                 tensor.grad, tensor.data = None, data.clone()
             if not any(part.training for part in attributes):
-                module.train()
+                _train_all_but_frozen(module)
             yield
     finally:
         random.setstate(generators[0])
@@ -80,3 +80,13 @@ def restoring(module: nn.Module) -> Iterator[None]:
         for part, own in attributes.items():
             vars(part).clear()
             vars(part).update(own)
+
+
+def _train_all_but_frozen(module: nn.Module) -> None:
+    """A downloaded model comes in evaluation mode, and would lose its Dropout. But a part whose
+    parameters are all frozen, such as the backbone under a linear probe, is meant to stay so."""
+    module.train()
+    for part in list(module.modules())[1:]:
+        learns = [parameter.requires_grad for parameter in part.parameters()]
+        if learns and not any(learns):
+            part.eval()

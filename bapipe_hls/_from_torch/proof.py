@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._from_torch.culprit import wrong_gradient, wrong_output
-from bapipe_hls._from_torch.module import Example, restoring
+from bapipe_hls._from_torch.module import Example, restoring, tensors_in
 from bapipe_hls._from_torch.runs import ModuleAndGraph, Result, Trial, samples_first
 from bapipe_hls._frontend.importer import checked_graph
 from bapipe_hls._frontend.model import Model
@@ -70,10 +70,18 @@ def _varied_trials(pair: ModuleAndGraph, example: Example) -> Iterator[Trial]:
     }
     ports = [pair.graph.inputs.get(name or "") for name in pair.inputs]
     leaves = [_varied(x, port, random) for x, port in zip(example.leaves, ports, strict=True)]
-    example = replace(example, leaves=leaves)
+    if _is_valid(pair.module, varied := replace(example, leaves=leaves)):
+        example = varied
     yield Trial(values, (example, _resized(pair, example, ports)), example)
     if _draws_in_python(pair.module, example):
         yield Trial(values, (example,) * _REDRAWS, example)
+
+
+def _is_valid(module: nn.Module, example: Example) -> bool:
+    """An input with one value may be a mask, and varying it may leave no position to attend to."""
+    with suppress(Exception), restoring(module), torch.no_grad():
+        return all(x.isfinite().all() for x in tensors_in(example.run(module)))
+    return False
 
 
 def _jittered(value: Array, random: np.random.Generator) -> Array:

@@ -6,6 +6,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -134,6 +135,15 @@ def _exportable(function: Any, args: Sequence[Any]) -> Any:
         return torch.detach
     if function is nn.functional.dropout:
         return _dropout
+    if function in (
+        torch.clamp,
+        torch.clip,
+        Tensor.clamp,
+        Tensor.clip,
+        Tensor.clamp_,
+        Tensor.clip_,
+    ):
+        return partial(_clamp, function)
     if function is torch.lstm and not isinstance(args[1], Tensor):  # as a packed sequence's is
         return _lstm
     if function is Tensor.__setitem__:  # as in a straight-through estimator's `g[x > 1] = 0`
@@ -141,6 +151,13 @@ def _exportable(function: Any, args: Sequence[Any]) -> Any:
         is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == x.shape
         return Tensor.masked_fill_ if is_mask and isinstance(value, int | float) else function
     return function
+
+
+def _clamp(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The exporter fails where one bound is an int and the other a float, as in clamp(1e-7, 1)."""
+    if any(isinstance(x, float) for x in (*args, *kwargs.values())):
+        args, kwargs = tree_map_only(int, float, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:

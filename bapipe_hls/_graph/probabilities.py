@@ -3,6 +3,9 @@
 Users clip a softmax, add an epsilon, smooth it, average several, or write it out by hand. Rather
 than list these forms, the layers after the last trained weights are run on random scores. The
 output is probabilities if it is never negative and its classes never sum to much more than 1.
+
+A mask among the inputs, or a learned mixing weight, is only meant to lie between 0 and 1. So a
+second run draws those from that range, and then the classes must sum to 1 closely.
 """
 
 import math
@@ -23,7 +26,8 @@ _Array = NDArray[Any]  # with an axis of random draws in front
 
 _MOST_DRAWS, _DRAWN_VALUES = 256, 2**16
 _SPREAD = 8.0  # of the scores, so that a sigmoid comes near both its ends
-_LEAST_SUM, _LARGEST_SUM = 0.9, 1.5  # clipping moves the sum; two sigmoids reach 2
+_CLIPPED_SUM = 1.5  # clipping a softmax of many classes raises its sum
+_ROUGHLY, _CLOSELY = 0.1, 0.01  # how near to 1 any other sum must be, in each of the two runs
 _FUNCTIONS: dict[str, Callable[..., _Array]] = {
     "Abs": np.abs,
     "Add": lambda *terms: reduce(np.add, terms),
@@ -60,11 +64,17 @@ def gives_probabilities(graph: Graph, scores: Scores) -> bool:
     )
     if scores.fused or not any(can_normalise):
         return False
-    output = np.ma.masked_invalid(_Tail(graph, tail).output())  # a draw may divide 0 by 0
-    sums = output.sum(scores.axis)
+
+    def sums_within(least: float, most: float, as_shares: bool) -> bool:
+        output = np.ma.masked_invalid(_Tail(graph, tail, as_shares).output())  # as from 0 / 0
+        sums = output.sum(scores.axis)
+        return bool(output.min() >= 0 and sums.min() >= least and 0 < sums.max() <= most)
+
     # Some of a softmax's classes are probabilities too, though they sum to less than 1.
-    is_whole = any(_is_softmax(x) for x in tail) or sums.min() >= _LEAST_SUM
-    return bool(output.min() >= 0 and is_whole and 0 < sums.max() <= _LARGEST_SUM)
+    bounds = (0, _CLIPPED_SUM) if any(map(_is_softmax, tail)) else (1 - _ROUGHLY, 1 + _ROUGHLY)
+    return sums_within(*bounds, as_shares=False) or sums_within(
+        1 - _CLOSELY, 1 + _CLOSELY, as_shares=True
+    )
 
 
 def _is_softmax(layer: Layer) -> bool:
@@ -98,13 +108,19 @@ def _learns(graph: Graph, layer: Layer) -> bool:
 
 
 class _Tail:
-    """Whatever it reads from earlier layers, or from trained weights, is drawn at random."""
+    """Runs the last layers in NumPy. What they read from elsewhere is drawn at random.
 
-    def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
-        self._graph, self._layers = graph, layers
+    With `as_shares`, trained weights and what comes from the inputs alone lie between 0 and 1.
+    """
+
+    def __init__(self, graph: Graph, layers: Sequence[Layer], as_shares: bool) -> None:
+        self._graph, self._layers, self._as_shares = graph, layers, as_shares
+        self._scores: set[Operand | None] = set()  # the activations that depend on trained weights
         self._shapes = {name: port.shape for name, port in graph.inputs.items()}
         for layer in graph.layers:
             self._shapes.update(zip(layer.outputs, layer.shapes, strict=False))
+            if _learns(graph, layer) or not self._scores.isdisjoint(layer.inputs):
+                self._scores.update(layer.outputs)
         largest = max(math.prod(layer.shape) for layer in layers)
         self._draws = min(max(_DRAWN_VALUES // largest, 1), _MOST_DRAWS)
         self._random = np.random.default_rng(0)
@@ -126,17 +142,19 @@ class _Tail:
             self._values[operand] = (
                 self._weight(operand)
                 if isinstance(operand, Weight)
-                else self._drawn(self._shapes[operand])
+                else self._drawn(operand, self._shapes[operand])
             )
         return self._values[operand]
 
-    def _drawn(self, shape: Shape) -> _Array:
+    def _drawn(self, operand: Operand, shape: Shape) -> _Array:
+        if self._as_shares and operand not in self._scores:
+            return self._random.uniform(0.1, 1, (self._draws, *shape))
         return self._random.normal(0, _SPREAD, (self._draws, *shape))
 
     def _weight(self, weight: Weight) -> _Array:
         parameters = [self._graph.parameters[part.name] for part in weight.parts]
         if any(x.role is Role.TRAINED for x in parameters):
-            return self._drawn(weight.shape)
+            return self._drawn(weight, weight.shape)
         parts = zip(parameters, weight.parts, strict=True)
         value = sum(rearranged(x.value, part.steps, hole=0) for x, part in parts)
         return np.broadcast_to(value, (self._draws, *weight.shape))

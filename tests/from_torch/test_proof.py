@@ -366,3 +366,29 @@ def test_step_takes_whatever_from_torch_took():
             assert_match({"y": trainer.predict(call)}, {"y": expected.detach().numpy()})
     with bp.Trainer(plan, lr=0.1) as trainer, pytest.raises(bp.InputError, match="exported for"):
         trainer.step(call | {"doubles": False}, expected)
+
+
+def test_a_frozen_backbone_stays_frozen_in_a_module_that_is_all_in_eval():
+    backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.ReLU())
+    module = nn.Sequential(backbone.requires_grad_(False), nn.Linear(6, 3)).eval()
+    assert_steps_as_torch(module, torch.randn(8, 5), ["reference"])
+
+
+def test_a_float_mask_with_one_value_raises_no_alarm():
+    class Pooled(nn.Linear):
+        def forward(self, x, mask):
+            kept = (mask == 1).float().unsqueeze(2)
+            return (super().forward(x) * kept).sum(1) / kept.sum(1)
+
+    assert_steps_as_torch(Pooled(5, 3), (torch.randn(4, 6, 5), torch.ones(4, 6)), ["reference"])
+
+
+def test_clamp_takes_an_int_and_a_float_as_its_bounds():
+    module, x = seeded(lambda: computing(lambda m, x: torch.clip(x, 0, 0.5) + x.clamp(1e-7, max=1)))
+    assert_steps_as_torch(module, x, ["reference"])
+
+
+def test_an_affine_layer_is_not_taken_for_the_batchnorm_of_keras():
+    parts = {name: nn.Parameter(torch.randn(6)) for name in ("centre", "gamma", "beta")}
+    module, x = computing(lambda m, x: (x - m.centre) * m.gamma + m.beta, **parts)
+    assert not bp.plan(bp.from_torch(module, x), "cpu", batch=8).warnings

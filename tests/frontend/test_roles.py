@@ -110,12 +110,13 @@ def tied_head():
     return module
 
 
-def test_a_tie_that_became_a_transposed_copy_is_tied_again(tmp_path):
+@pytest.mark.parametrize("options", [DYNAMO, LEGACY])
+def test_a_tie_that_became_a_transposed_copy_is_tied_again(options, tmp_path):
     module, x = models.seeded(tied_head), torch.randint(200, (4, 5))
-    model = exported(module, (x,), tmp_path, DYNAMO)
+    model = exported(module, (x,), tmp_path, options)
     name, copy = (tensor.name for tensor in model._proto.graph.initializer)
     plan = forced_plan(model, 4, 2, cuts=[1])
-    assert (inspected(model).tied, plan.warnings) == ([name], ())
+    assert (inspected(model).tied, len(plan.warnings)) == ([name], options is LEGACY)
     with interpreted(plan) as pipeline:
         expected = autograd(module, x, x.flip(1), 2)[1]["0.weight"]
         assert_match(pipeline_gradients(pipeline, plan, x, x.flip(1))[1], {name: expected})
@@ -124,7 +125,7 @@ def test_a_tie_that_became_a_transposed_copy_is_tied_again(tmp_path):
     np.testing.assert_equal(found, {name: normal(200, 32), copy: normal(200, 32).T})
 
 
-def test_a_transposed_copy_without_metadata_is_a_warning(tmp_path):
+def test_a_tie_that_only_the_values_show_is_reported(tmp_path):
     model = exported(tied_head(), (torch.randint(200, (4, 5)),), tmp_path, LEGACY)
     (warning,) = inspected(model).warnings
     assert "is a copy of '0.weight'" in warning

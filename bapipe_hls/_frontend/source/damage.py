@@ -1,15 +1,13 @@
 """Warns of what an export has changed for good: the file runs, but is another model to train."""
 
-import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
 import onnx
 
 from bapipe_hls._frontend.arrays import Array
 from bapipe_hls._frontend.source.exporter import KEEP_ALL, Exporter
-from bapipe_hls._frontend.source.repairs import Repairs
+from bapipe_hls._frontend.source.repairs import Repairs, transposed_pairs
 from bapipe_hls._text import listed
 
 _UNNAMED = re.compile(r"onnx::\w+|\d+")
@@ -33,7 +31,7 @@ def damage_warnings(
             f"{listed(node.name or node.input[-1] for node in folded)}, so the model trains "
             f"without it. To keep it, {advice}."
         )
-    if spelt := list(_spelt_out_batchnorms(nodes, stored)):
+    if not exporter.from_torch and (spelt := list(_spelt_out_batchnorms(nodes, stored))):
         yield (
             f"From {listed(spelt)} on, three nodes subtract a stored mean, scale and shift, as "
             "Keras exports BatchNorm. They will train without the batch's statistics. To keep "
@@ -53,6 +51,11 @@ def damage_warnings(
             f"{copies[0][0]!r} is a copy of {copies[0][1]!r}, and the two will train apart"
             + f", as will {len(copies) - 1} more such pair(s)" * (len(copies) > 1)
             + f". If they were one tied parameter, {KEEP_ALL}."
+        )
+    if guessed := [x for x in repairs.transposes.items() if x[0] not in exporter.folded_from]:
+        yield (
+            f"{guessed[0][0]!r} is a copy of {guessed[0][1]!r}, transposed, so the two train as "
+            f"one tied parameter. If they were two with equal values, {KEEP_ALL}."
         )
     joined = {name for node in nodes if node.op_type == "LSTM" for name in node.input}
     if blends := [name for name in stored if name in exporter.blends and name not in joined]:
@@ -169,24 +172,5 @@ def _copies(
     for name, origins in exporter.folded_from.items():
         if name in stored and name not in repairs.transposes and stored[name].size > 1:
             yield from ((name, origin) for origin in origins if origin in stored)
-    if exporter.is_dynamo:
-        return
-    matrices = {
-        name: x
-        for name, x in stored.items()
-        if x.ndim == 2 and x.dtype == np.float32 and x.size > 1 and x.min() != x.max()
-    }
-    shapes = {x.shape for x in matrices.values()}
-    paired = {name: x for name, x in matrices.items() if x.shape[::-1] in shapes}
-    plain = {(x.shape, _digest(x)): name for name, x in paired.items()}
-    seen: set[str] = set()
-    for name, x in reversed(paired.items()):
-        original = plain.get((x.T.shape, _digest(x.T)))
-        if original not in (None, name) and name not in seen and not np.array_equal(x, x.T):
-            assert original is not None
-            seen.add(original)
-            yield name, original
-
-
-def _digest(array: Array) -> bytes:
-    return hashlib.blake2b(np.ascontiguousarray(array).data).digest()
+    if not exporter.is_dynamo:
+        yield from (x for x in transposed_pairs(stored) if x[0] not in repairs.transposes)

@@ -74,9 +74,9 @@ class Exporter:
             if node.op_type == "BatchNormalization"
         )
         self.confirmed_ties: set[str] = set()
-        self._aliases: dict[str, list[str]] = {}
+        self.aliases: dict[str, list[str]] = {}
         for alias, name in self.record.state.items() if self.record else ():
-            self._aliases.setdefault(name, []).append(alias)
+            self.aliases.setdefault(name, []).append(alias)
 
     def derive(self, name: str, origins: list[str]) -> None:
         """Notes that the exporter computed the tensor `name` from `origins`."""
@@ -102,7 +102,7 @@ class Exporter:
     def names_of(self, name: str) -> list[str]:
         """What a user may call a tensor."""
         origins = self.folded_from.get(name, [])
-        return [name, *self._aliases.get(name, ()), *(origins if len(origins) == 1 else ())]
+        return [name, *self.aliases.get(name, ()), *(origins if len(origins) == 1 else ())]
 
     def shows_tie(self, name: str) -> bool:
         """Whether several uses of a tensor are known to be the model's own."""

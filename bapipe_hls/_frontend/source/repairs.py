@@ -1,5 +1,6 @@
 """Undoes an exporter's merging, copying and deleting of parameters, where the file shows it."""
 
+import hashlib
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -66,17 +67,50 @@ def find_repairs(
         if len(uses) > 1:
             owners = _owners(name, is_uniform(stored[name]), uses, nodes, exporter)
             _untie(name, owners, exporter, repairs, names)
+    _tie_transposes(stored, exporter, repairs)
+    for position, node in nodes.items():
+        if (bias := _deleted_bias(node, stored, exporter)) and bias[0] not in taken:
+            repairs.uses[position, _BIAS] = bias[0]
+            repairs.zeros[bias[0]] = np.zeros(bias[1], np.float32)
+    return repairs
+
+
+def _tie_transposes(stored: Mapping[str, Array], exporter: Exporter, repairs: Repairs) -> None:
+    """Constant folding stores a tied head's weight a second time, transposed."""
     for name, (original, *others) in exporter.folded_from.items():
         copy = stored.get(repairs.copies.get(name, name))
         whole = stored.get(original) if not others else None
         if copy is not None and whole is not None and np.array_equal(copy, whole.T):
             repairs.transposes[name] = original
             exporter.confirmed_ties.add(original)
-    for position, node in nodes.items():
-        if (bias := _deleted_bias(node, stored, exporter)) and bias[0] not in taken:
-            repairs.uses[position, _BIAS] = bias[0]
-            repairs.zeros[bias[0]] = np.zeros(bias[1], np.float32)
-    return repairs
+    # The legacy exporter folds a Linear's transpose into a tensor with a name of its own making.
+    for name, original in transposed_pairs(stored) if exporter.merges_by_identity else ():
+        if "::" in name and "::" not in original:
+            repairs.transposes[name] = original
+            exporter.aliases.setdefault(original, []).append(name)
+
+
+def transposed_pairs(stored: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
+    """Each matrix that holds exactly the values of an earlier one, transposed, and that one."""
+    matrices = {
+        name: x
+        for name, x in stored.items()
+        if x.ndim == 2 and x.dtype == np.float32 and x.size > 1 and x.min() != x.max()
+    }
+    shapes = {x.shape for x in matrices.values()}
+    paired = {name: x for name, x in matrices.items() if x.shape[::-1] in shapes}
+    plain = {(x.shape, _digest(x)): name for name, x in paired.items()}
+    seen: set[str] = set()
+    for name, x in reversed(paired.items()):
+        original = plain.get((x.T.shape, _digest(x.T)))
+        if original not in (None, name) and name not in seen and not np.array_equal(x, x.T):
+            assert original is not None
+            seen.add(original)
+            yield name, original
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.blake2b(np.ascontiguousarray(array).data).digest()
 
 
 def _deleted_bias(
