@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bapipe_hls._planner.simulation import simulate
     from bapipe_hls._training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BapipeError",
     "InputError",

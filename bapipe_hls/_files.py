@@ -17,6 +17,7 @@ from bapipe_hls._errors import InputError, about
 
 PathLike = str | os.PathLike[str]
 
+CHECKPOINT_NAME = "checkpoint.safetensors"
 TEXT_LIMIT = 2**27  # bytes of a plan, a profile or a trace
 JSON_VALUES = 2**20  # and a quarter as many lists and objects: each takes far more than its text
 BINARY_LIMIT = 2**31  # of a bitstream
@@ -98,6 +99,11 @@ def check_output(path: Path | None, *inputs: Path | None) -> None:
         for other in filter(None, inputs):
             if target == other.resolve() or (target.exists() and _is_same(target, other)):
                 raise OSError("it is also an input. Give the output another name")
+        if target.exists() and (target.suffix.lower() == ".toml" or target.name == CHECKPOINT_NAME):
+            raise OSError(
+                "it would replace a board file, a cluster file or a checkpoint. Give the output "
+                "another name"
+            )
         _try_file(target)
 
 

@@ -23,7 +23,7 @@ from bapipe_hls._fpga.units.array import array_cycles, lower_product
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._ir.number_format import BFP16
 from bapipe_hls._ir.primitive import Op
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import design_of
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._verify.verify import verify
@@ -57,7 +57,7 @@ def convolutions(channels: list[int], window: int = 3, side: int = SIDE) -> bp.M
         return bp.load(Path(folder, "model.onnx"))
 
 
-def step_busy(design: Design, count: int) -> float:
+def step_busy(design: FpgaDesign, count: int) -> float:
     """Of a design for `count` layers of CHANNELS."""
     verification, shape = verify(design), design.stages[0].shape
     if not verification.ok:

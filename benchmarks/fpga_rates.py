@@ -19,8 +19,8 @@ import onnx
 import bapipe_hls as bp
 from bapipe_hls._backends.emulator.compiler import build_all
 from bapipe_hls._codegen.sources import kernel_sources
-from bapipe_hls._planner.breakdown import dsp_shares
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.breakdown import dsp_shares
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import design_of
 from full_size import gnmt, vgg16
 
@@ -32,11 +32,11 @@ MODELS: dict[str, tuple[Callable[[Path], Path], int]] = {
 }
 
 
-def weights_on_chip(design: Design) -> float:
+def weights_on_chip(design: FpgaDesign) -> float:
     sizes = Counter[bool]()
     for layout in (program.layout for program in design.programs):
         for buffer in layout.state.members:
-            sizes[buffer not in layout.pager.paged] += buffer.size
+            sizes[buffer not in layout.paging.paged] += buffer.size
     return sizes[True] / sizes.total()
 
 

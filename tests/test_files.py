@@ -88,3 +88,10 @@ def test_an_output_is_tried_through_its_link(target, cause, tmp_path):
         check_output(tmp_path / "link", tmp_path / "input", tmp_path / "later/f")
     check_output(tmp_path / "new/folder/f", tmp_path / "input")
     assert sorted(x.name for x in tmp_path.iterdir()) == ["hard", "input", "link"]
+
+
+@pytest.mark.parametrize("name", ["carrier.toml", "LAB.TOML", "checkpoint.safetensors"])
+def test_no_output_replaces_a_board_file_or_a_checkpoint_that_it_does_not_read(name, tmp_path):
+    (tmp_path / name).write_text("kept")
+    with pytest.raises(InputError, match="a board file, a cluster file or a checkpoint"):
+        check_output(tmp_path / name)

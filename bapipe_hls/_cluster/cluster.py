@@ -120,10 +120,6 @@ class Cluster:
             if self._cables(position) > (len(card.qsfp.ports) if card.qsfp else 0)
         ]
 
-    @property
-    def sites(self) -> list[Worker]:
-        return self.workers
-
     @cached_property
     def workers(self) -> list[Worker]:
         """In the order of the chain."""

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from bapipe_hls._executor.batch import Batch
-from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._executor.reference import ReferenceDevice, reference_devices
 from bapipe_hls._fpga.isa import Awaits, Place
-from bapipe_hls._fpga.passes.messages import Message
-from bapipe_hls._fpga.passes.state import State
+from bapipe_hls._fpga.messages import Message
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.state import State
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Port
 from bapipe_hls._graph.weights import Floats, Role, Shape
 from bapipe_hls._ir.views import Home
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._recipe.registry import LOSSES, OPTIMIZERS
 from bapipe_host.manifest import Manifest, Receiver, StageManifest
@@ -51,7 +51,9 @@ def random_batch(graph: Graph, loss: Loss, count: int, seed: int, positive: bool
         return random.randint(positive and limit > 1, limit, (count, *shape)).astype(np.float32)
 
     def draw(port: Port) -> Floats:
-        return whole(port.data_shape, port.limit or 2) if port.whole else floats(port.data_shape)
+        return (
+            whole(port.data_shape, port.limit or 2) if port.is_integer else floats(port.data_shape)
+        )
 
     inputs = {name: draw(port) for name, port in graph.inputs.items()}
     if loss.classes:
@@ -81,7 +83,7 @@ class Trial(NamedTuple):
     finite: bool = True
 
 
-def trial_for(design: Design, manifest: Manifest, count: int, seed: int) -> Trial:
+def trial_for(design: FpgaDesign, manifest: Manifest, count: int, seed: int) -> Trial:
     """Random weights and data on which the model stays finite, if there are any.
 
     It tries any data, then positive data, and then positive data with the file's own weights.
@@ -98,9 +100,9 @@ def trial_for(design: Design, manifest: Manifest, count: int, seed: int) -> Tria
     return next(usable, first._replace(finite=False))
 
 
-def _stays_finite(design: Design, manifest: Manifest, trial: Trial, seed: int) -> bool:
+def _stays_finite(design: FpgaDesign, manifest: Manifest, trial: Trial, seed: int) -> bool:
     devices = reference_devices(design.programs, manifest, exact=True)
-    with closing(Pipeline(manifest, devices)) as pipeline:
+    with closing(KernelBackend(manifest, devices)) as pipeline:
         pipeline.load(trial.values)
         results = [
             np.array(pipeline.accumulate(trial.batch, seed).loss),
@@ -148,7 +150,7 @@ class _Recorder:
     def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
         self._device.call(action, seed, incoming, outgoing)
         row, layout = self._manifest.actions[action], self._layout
-        mail, last = layout.mail[row.name], self.calls[-1] if self.calls else None
+        messages, last = layout.messages[row.name], self.calls[-1] if self.calls else None
         # An action joins the call before it, unless there is a message between them.
         follows = last and last.first_action + len(last.names) == action
         if (
@@ -156,14 +158,14 @@ class _Recorder:
             or not follows
             or last.expected
             or last.out_place != Place.HOST
-            or mail.awaits != Awaits.NOTHING
+            or messages.awaits != Awaits.NOTHING
         ):
             inbox = layout.inbox_address(row.micro_batch) + layout.inbox_starts.get(row.name, 0)
             beat = inbox // self._manifest.beat_values
             self.calls.append(
                 Call(
                     action,
-                    awaits=mail.awaits,
+                    awaits=messages.awaits,
                     streamed=self._device.streamed_in,
                     inbox=beat,
                 )
@@ -172,9 +174,9 @@ class _Recorder:
         call.names.append(row.name)
         call.incoming.append(incoming.copy())
         call.expected += [
-            x for x in np.split(result, _tensor_starts(mail.out, layout.state)) if x.size
+            x for x in np.split(result, _tensor_starts(messages.out, layout.state)) if x.size
         ]
-        call.out_place = mail.out.place
+        call.out_place = messages.out.place
 
 
 def _tensor_starts(message: Message, state: State) -> list[int]:
@@ -185,7 +187,7 @@ def _tensor_starts(message: Message, state: State) -> list[int]:
     return sorted(starts)
 
 
-def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
+def golden_calls(design: FpgaDesign, manifest: Manifest) -> list[list[Call]]:
     """For each stage, a prediction and a step on one micro-batch. A large model gets none."""
     network = design.network
     macs = network.samples * sum(layer.macs for layer in network.graph.layers)
@@ -202,7 +204,7 @@ def golden_calls(design: Design, manifest: Manifest) -> list[list[Call]]:
         replace(x, schedule=[a for a in x.schedule if a.micro_batch == x.schedule[0].micro_batch])
         for x in manifest.stages
     ]
-    with closing(Pipeline(replace(manifest, stages=stages), recorders)) as pipeline:
+    with closing(KernelBackend(replace(manifest, stages=stages), recorders)) as pipeline:
         pipeline.load(values)
         pipeline.predict(batch.inputs)
         pipeline.accumulate(repeated, SEED)

@@ -12,8 +12,8 @@ from bapipe_hls._codegen.sources import render
 from bapipe_hls._codegen.tables import EncodedPhase, encode_tables
 from bapipe_hls._fpga.isa import BurstRow, Place, Round, Space, disassemble
 from bapipe_hls._fpga.kernel import Kernel
-from bapipe_hls._fpga.passes.routines import PASSES
 from bapipe_hls._fpga.printer import names_for
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH
 from bapipe_hls._fpga.tasks import Burst, Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._ir.printer import format_primitive
@@ -28,7 +28,7 @@ def listing(kernel: Kernel, stage: StageManifest) -> bytes:
     parts, program = _Parts(kernel), kernel.program
     routines = list(program.layout.blocks)
     # Buffers are numbered as they are first printed, so the passes come before the map.
-    routines.sort(key=lambda routine: routine not in PASSES)
+    routines.sort(key=lambda routine: routine not in EACH_MICRO_BATCH)
     actions = [(x, program.cycles[x], list(parts.phases(x))) for x in routines]
     buffers = {routine: list(parts.buffers(routine)) for routine in routines}
     lasting = (x for own in buffers.values() for x in own if x.lasts)
@@ -83,10 +83,10 @@ class _Parts:
 
     def _cycles(self, task: Task) -> int:
         program = self._program
-        return instruction_cycles(program.instructions[task], program.shape, program.extras)
+        return instruction_cycles(program.instructions[task], program.shape, program.features)
 
     def layers(self) -> Iterator[str]:
-        routines = [name for name in (*PASSES, "predict") if name in self._layout.blocks]
+        routines = [name for name in (*EACH_MICRO_BATCH, "predict") if name in self._layout.blocks]
         cycles = Counter[tuple[str, str]]()
         for x in self._tables.phases:
             for task in x.phase.tasks:
@@ -116,7 +116,7 @@ class _Parts:
                     if space not in (Space.BAND, Space.BF16_BAND):
                         yield _Placed(str(space), address, buffer, space is not Space.TENSORS)
             for buffer in (burst.band.buffer for burst in (*phase.fetches, *phase.spills)):
-                place, address = self._layout.locate_far(routine, buffer)
+                place, address = self._layout.locate_off_chip(routine, buffer)
                 if place in (Place.DRAM, Place.DRAM_STASH, Place.INBOX):
                     scratch = place is Place.DRAM and buffer.home is Home.ACTIVATION
                     yield _Placed(str(place), address, buffer, not scratch)

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from bapipe_hls._codegen.sources import KernelSources, digest_of
 from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.messages import Message
 from bapipe_hls._fpga.network import ForwardPass
-from bapipe_hls._fpga.passes.messages import Message
 from bapipe_hls._graph.graph import Port
 from bapipe_hls._ir.views import Buffer, View
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._schedules.placement import Placement
 from bapipe_host import manifest as host
 
 
-def manifest_of(design: Design, sources: Sequence[KernelSources]) -> host.Manifest:
+def manifest_of(design: FpgaDesign, sources: Sequence[KernelSources]) -> host.Manifest:
     recipe = design.network.recipe
     return host.Manifest(
         batch=recipe.batch,
@@ -34,11 +34,11 @@ def manifest_of(design: Design, sources: Sequence[KernelSources]) -> host.Manife
     )
 
 
-def _batchnorm_port(design: Design) -> host.BatchNormPort | None:
+def _batchnorm_port(design: FpgaDesign) -> host.BatchNormPort | None:
     network, shares = design.network, design.network.training.shares
     if not network.trains_batchnorm:
         return None
-    offsets = design.kernels[0].program.layout.mail["forward"].from_host.offsets
+    offsets = design.kernels[0].program.layout.messages["forward"].from_host.offsets
     unread = host.TensorLayout(0, [0], [1])
     placement = _tensor_layout(shares, offsets) if shares and shares.buffer in offsets else unread
     return host.BatchNormPort(placement, network.graph.needs_pairs)
@@ -50,9 +50,9 @@ def _tensor_layout(view: View, offsets: Mapping[Buffer, int]) -> host.TensorLayo
     )
 
 
-def _ports(design: Design) -> host.Ports:
+def _ports(design: FpgaDesign) -> host.Ports:
     network = design.network
-    first, last = (design.kernels[end].program.layout.mail for end in (0, -1))
+    first, last = (design.kernels[end].program.layout.messages for end in (0, -1))
 
     def as_data(view: View, port: Port, message: Message) -> host.TensorLayout:
         squeezed = view.reshaped((view.shape[0], *port.data_shape), network.lanes)
@@ -82,15 +82,15 @@ def _ports(design: Design) -> host.Ports:
     )
 
 
-def _stage(design: Design, index: int, sources: KernelSources) -> host.StageManifest:
+def _stage(design: FpgaDesign, index: int, sources: KernelSources) -> host.StageManifest:
     stage, layout = design.stages[index], design.kernels[index].program.layout
     constants = design.network.store.constants
     return host.StageManifest(
         kernel=sources.name,
         digest=digest_of(sources.files),
-        device=stage.site.device.name,
-        board=stage.site.position,
-        region=stage.site.region,
+        device=stage.worker.device.name,
+        board=stage.worker.position,
+        region=stage.worker.region,
         layers=design.network.graph.layer_names(stage.layers),
         dram_values=layout.dram_size,
         beat_values=stage.shape.beat_lanes,
@@ -119,7 +119,7 @@ def _receivers(layout: Layout, placement: Placement, index: int) -> list[host.Re
             sender=sender,
             offset=layout.inbox_address(0) + layout.inbox_starts[routines[0]],
             pitch=layout.inbox_starts["end"],
-            values={routine: layout.mail[routine].inbox.size for routine in routines},
+            values={routine: layout.messages[routine].inbox.size for routine in routines},
         )
 
     receivers = []

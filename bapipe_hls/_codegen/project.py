@@ -19,7 +19,7 @@ from bapipe_hls._codegen.wiring import Wiring, board_scripts, stage_scripts, wir
 from bapipe_hls._files import PathLike
 from bapipe_hls._fpga import shape as depths
 from bapipe_hls._fpga.isa import Place
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import Plan, design_of
 from bapipe_hls._planner.simulation import simulate
 from bapipe_host.manifest import StageManifest
@@ -39,7 +39,7 @@ def project_files(plan: Plan) -> Files:
     design.check_allocatable()
     kernels = kernel_sources(design)
     manifest = manifest_of(design, kernels)
-    boards = [stage.site.board for stage in design.stages]
+    boards = [stage.worker.board for stage in design.stages]
     files: Files = {}
     builds = []
     for index, calls in enumerate(golden.golden_calls(design, manifest)):
@@ -79,7 +79,11 @@ _PIPELINED = re.compile(
 
 
 def stage_estimates(
-    design: Design, index: int, sources: KernelSources, stage: StageManifest, calls: Sequence[Call]
+    design: FpgaDesign,
+    index: int,
+    sources: KernelSources,
+    stage: StageManifest,
+    calls: Sequence[Call],
 ) -> StageBuild:
     """What `bapipe build` sets beside the reports of AMD's tools."""
     rows = [call.first_action + i for call in calls for i in range(len(call.names))]
@@ -88,20 +92,20 @@ def stage_estimates(
     return StageBuild(
         kernel=stage.kernel,
         receivers=len(stage.receivers),
-        receivers_beside=len(design.receivers_at(design.stages[index].site)),
+        receivers_beside=len(design.receivers_at(design.stages[index].worker)),
         estimate=design.kernels[index].resources,
-        budget=design.stages[index].site.budget,
+        budget=design.stages[index].worker.budget,
         loop_depths={label: modelled.get(label) for label in sorted(labels)},
         testbench_cycles=sum(stage.actions[row].modelled_cycles for row in rows) if rows else None,
         spills=any(x.place in _OWN_DRAM for x in encode_tables(design.programs[index]).spills),
     )
 
 
-def _modelled_depths(design: Design, index: int) -> dict[str, int]:
+def _modelled_depths(design: FpgaDesign, index: int) -> dict[str, int]:
     """By the label of the engine's loop."""
     return {
         "array_cycles": design.stages[index].shape.array_depth,
-        "vector_cycles": design.kernels[index].program.extras.vector_depth,
+        "vector_cycles": design.kernels[index].program.features.vector_depth,
         "lookup_cycles": depths.LOOKUP_DEPTH,
         "fetch_fields": depths.FETCH_DEPTH,
         "read_beats": depths.MOVER_DEPTH,

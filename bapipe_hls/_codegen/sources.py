@@ -12,9 +12,9 @@ from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._fpga import isa
 from bapipe_hls._fpga import shape as depths
-from bapipe_hls._fpga.passes.routines import PASSES
-from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.ports import receiver_lanes
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
+from bapipe_hls._planner.fpga_model.ports import receiver_lanes
 from bapipe_hls._schedules.actions import COMPUTE
 from bapipe_host.manifest import KernelAction
 
@@ -82,12 +82,12 @@ class KernelSources:
         return path if path in self.files else None
 
 
-def kernel_sources(design: Design) -> list[KernelSources]:
+def kernel_sources(design: FpgaDesign) -> list[KernelSources]:
     library = library_files()
     return [_stage_sources(design, index, library) for index in range(len(design.stages))]
 
 
-def _actions(design: Design, index: int) -> list[KernelAction]:
+def _actions(design: FpgaDesign, index: int) -> list[KernelAction]:
     """The rows of a kernel's action table. A step's are in the order in which they run."""
     program = design.programs[index]
     passes = [
@@ -97,23 +97,25 @@ def _actions(design: Design, index: int) -> list[KernelAction]:
     # A receiver puts each micro-batch of a prediction in an inbox of its own.
     predictions = design.micro_batches if any(program.layout.streams) else 1
     rows += [("predict", micro_batch) for micro_batch in range(predictions)]
-    mail = program.layout.mail
+    messages = program.layout.messages
     return [
-        KernelAction(x, micro_batch, mail[x].from_host.size, mail[x].to_host, program.cycles[x])
+        KernelAction(
+            x, micro_batch, messages[x].from_host.size, messages[x].to_host, program.cycles[x]
+        )
         for x, micro_batch in rows
     ]
 
 
-def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
+def _stage_sources(design: FpgaDesign, index: int, library: Files) -> KernelSources:
     name, kernel, stage = f"stage_{index}", design.kernels[index], design.stages[index]
     program, shape, actions = kernel.program, stage.shape, _actions(design, index)
     streams = program.layout.streams
     longest = max(max(action.values_in, action.values_out) for action in actions)
     context = {
         "name": name,
-        "site": stage.site,
+        "worker": stage.worker,
         "shape": shape,
-        "receiver_lanes": receiver_lanes(stage.site, shape.beat_lanes),
+        "receiver_lanes": receiver_lanes(stage.worker, shape.beat_lanes),
         "depths": depths,
         "program": program,
         "memories": kernel.memories,
@@ -125,7 +127,7 @@ def _stage_sources(design: Design, index: int, library: Files) -> KernelSources:
         # The testbench sends at most two messages in one call.
         "port_depth": 2 * longest // shape.beat_lanes,
         "dram_beats": program.layout.dram_size // shape.beat_lanes,
-        "passes": PASSES,
+        "passes": EACH_MICRO_BATCH,
     }
     own = {
         f"{name}/{name}.cpp": render("kernel.cpp", **context),

@@ -28,13 +28,13 @@ class KernelTables:
 
     def action(self, routine: str, micro_batch: int) -> isa.ActionRow:
         layout, beat = self.program.layout, self.program.shape.beat_lanes
-        mail, phases = layout.mail[routine], self.phase_rows[routine]
+        messages, phases = layout.messages[routine], self.phase_rows[routine]
         return isa.ActionRow(
             first_phase=phases.start,
             end_phase=phases.stop,
-            beats_in=mail.from_host.size // beat,
-            beats_out=mail.to_host // beat,
-            awaits=mail.awaits,
+            beats_in=messages.from_host.size // beat,
+            beats_out=messages.to_host // beat,
+            awaits=messages.awaits,
             stash=layout.chip.stash_address(micro_batch),
             dram_stash=layout.dram_stash_address(micro_batch) // beat,
             inbox=layout.inbox_address(micro_batch) // beat,
@@ -75,7 +75,7 @@ def encode_tables(program: Program) -> KernelTables:
 
 def _burst_row(program: Program, routine: str, burst: Burst) -> isa.BurstRow:
     band, beats = burst.band, partial(program.beats, burst)
-    place, floats = program.layout.locate_far(routine, band.buffer)
+    place, floats = program.layout.locate_off_chip(routine, band.buffer)
     low = floats // program.shape.beat_lanes
     scan, outer, inner = map(beats, band.advances)
     return isa.BurstRow(

@@ -14,10 +14,6 @@ class Rank(NamedTuple):
     world_size: int = 1
     local_number: int = 0  # among the processes of this machine
 
-    @property
-    def total(self) -> int:
-        return self.world_size
-
 
 def own_rank() -> Rank:
     """Reads the variables that torchrun sets. Without them, this is the only process."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from bapipe_hls._executor.links import QueueLink
 from bapipe_hls._fpga.isa import Awaits, Place
-from bapipe_hls._fpga.passes.messages import Message
-from bapipe_hls._fpga.passes.routines import PASSES
+from bapipe_hls._fpga.messages import Message
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH
 from bapipe_hls._ir.interpreter import numbers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
 from bapipe_hls._ir.views import Buffer
@@ -57,7 +57,7 @@ class ReferenceDevice:
 
     def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
         name, micro_batch = self._actions[action].name, self._actions[action].micro_batch
-        mail, network = self._layout.mail[name], self._layout.network
+        messages, network = self._layout.messages[name], self._layout.network
         interpreter = Interpreter(
             network.lanes,
             network.recipe.number_format,
@@ -69,33 +69,33 @@ class ReferenceDevice:
             network.tier.bf16,
         )
         self.streamed_in = self.streamed_out = _NOTHING
-        if side := _SENDERS.get(mail.awaits):
+        if side := _SENDERS.get(messages.awaits):
             self.streamed_in = self._links[self._index + side, self._index].receive()
-        self._unpack(mail.inbox, self.streamed_in, interpreter)
-        self._unpack(mail.from_host, incoming, interpreter)
+        self._unpack(messages.inbox, self.streamed_in, interpreter)
+        self._unpack(messages.from_host, incoming, interpreter)
         interpreter.run(self._layout.routines[name].primitives)
-        result = self._packed(mail.out, interpreter)
-        if side := _RECEIVERS.get(mail.out.place):
+        result = self._packed(messages.out, interpreter)
+        if side := _RECEIVERS.get(messages.out.place):
             self.streamed_out = result
             self._links[self._index, self._index + side].send(result)
         else:
             outgoing[:] = result
         last_pass = "weights" if self._layout.passes.splits_backward else "backward"
-        if name == last_pass or name not in PASSES:
+        if name == last_pass or name not in EACH_MICRO_BATCH:
             del self._in_flight[micro_batch]
 
     def _unpack(self, message: Message, floats: Array, interpreter: Interpreter) -> None:
         tier = self._layout.network.tier
         for buffer in message.stand_ins:
             own = floats[message.offsets[buffer] :][: tier.floats(buffer)]
-            interpreter.buffer(buffer)[:] = numbers.from_halves(own) if buffer in tier.bf16 else own
+            interpreter.buffer(buffer)[:] = numbers.unpack_bf16(own) if buffer in tier.bf16 else own
 
     def _packed(self, message: Message, interpreter: Interpreter) -> Array:
         bf16, parts = self._layout.network.tier.bf16, [_NOTHING]
         with np.errstate(over="ignore"):
             for buffer in message.stand_ins:
                 values = interpreter.buffer(buffer).astype(np.float32)
-                parts.append(numbers.as_halves(values) if buffer in bf16 else values)
+                parts.append(numbers.pack_bf16(values) if buffer in bf16 else values)
         return np.concatenate(parts)
 
 

@@ -30,7 +30,7 @@ def _counts(copies: _Copies) -> dict[str, Array]:
 
 
 class KernelState:
-    """The half of the kernels' `Backend` that moves state. `Pipeline` adds the passes."""
+    """The half of the kernels' `Backend` that moves state. `KernelBackend` adds the passes."""
 
     def __init__(self, manifest: Manifest, threads: StageThreads) -> None:
         self._threads, self._optimizer = threads, OPTIMIZERS[manifest.optimizer]

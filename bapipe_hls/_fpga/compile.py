@@ -10,6 +10,7 @@ cuts of one network and many engines for one stage.
 from collections.abc import Iterator, Mapping, Sequence
 
 from bapipe_hls._fpga.layout import Layout
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.addresses import assign_addresses
 from bapipe_hls._fpga.passes.bands import cut_into_bands
@@ -18,20 +19,19 @@ from bapipe_hls._fpga.passes.bursts import add_bursts
 from bapipe_hls._fpga.passes.chunks import chunk_pools
 from bapipe_hls._fpga.passes.decompose import decompose, differentiate
 from bapipe_hls._fpga.passes.fusion import fuse_bands, fuse_relu
-from bapipe_hls._fpga.passes.messages import Streams
 from bapipe_hls._fpga.passes.paging import page_weights
 from bapipe_hls._fpga.passes.reductions import split_reductions
-from bapipe_hls._fpga.passes.routines import Passes, Section, StageCode
 from bapipe_hls._fpga.passes.selection import select_layers, select_stage
 from bapipe_hls._fpga.passes.transfers import add_transfers
 from bapipe_hls._fpga.program import Program, lower_stage
 from bapipe_hls._fpga.shape import EngineShape
+from bapipe_hls._fpga.stage import PassSchedule, Section, StageCode
 from bapipe_hls._fpga.units.movers import Paces
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._recipe.recipe import Recipe
 
 PassResult = Network | StageCode | Layout | Program
-_ONE_AT_A_TIME, _BY_THE_HOST = Passes(in_flight=1), Streams(before=False, after=False)
+_ONE_AT_A_TIME, _BY_THE_HOST = PassSchedule(in_flight=1), Streams(before=False, after=False)
 
 # After `decompose`, which turns each layer and the loss into primitives:
 NETWORK_PASSES = (
@@ -61,7 +61,7 @@ def each_pass(
     band_values: int | None = None,
     state_in_dram: bool = False,
     layers: range | None = None,
-    passes: Passes = _ONE_AT_A_TIME,
+    passes: PassSchedule = _ONE_AT_A_TIME,
     streams: Streams = _BY_THE_HOST,
     paged: int = 0,
 ) -> Iterator[tuple[str, PassResult]]:
@@ -94,7 +94,7 @@ def compile_network(
 
 
 def compile_stage(
-    network: Network, layers: range, passes: Passes, streams: Streams, paged: int
+    network: Network, layers: range, passes: PassSchedule, streams: Streams, paged: int
 ) -> Layout:
     """The passes that depend on the cut, but not on the engine's shape."""
     return assign_addresses(_scheduled(select_stage(network, layers, passes, streams, paged)))

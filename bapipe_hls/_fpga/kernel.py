@@ -40,7 +40,7 @@ class Kernel:
     def memories(self) -> list[Memory]:
         memories = []
         for name, values in self.program.sizes.items():
-            form = geometry(self.program.shape, name, self.program.extras)
+            form = geometry(self.program.shape, name, self.program.features)
             kind = self.memory_kinds[name]
             used = form.copies * values // form.word_values * form.word_bits // 8
             memories.append(
@@ -56,9 +56,9 @@ def place(
 
     With `sizes`, the resources are what they would be if the memories had to hold that much.
     """
-    dsp, lut = logic_of(program.shape, program.extras)
+    dsp, lut = logic_of(program.shape, program.features)
     logic, roms = (dsp + beside.dsp, lut + beside.lut), table_blocks(program.tables) + beside.bram18
-    options = placements(program.shape, sizes or program.sizes, roms, program.extras)
+    options = placements(program.shape, sizes or program.sizes, roms, program.features)
     kernels = [
         Kernel(program, kinds, Resources(*logic, *map(int, blocks)), beside)
         for kinds, blocks in options

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import Place, Space
-from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.stage import StageCode
 from bapipe_hls._ir.views import Buffer, Home
 
 
@@ -94,12 +94,12 @@ class Layout(StageCode):
     def _arena_start(self) -> int:
         return self.margin + self.state.dram_size
 
-    def locate_far(self, routine: str, buffer: Buffer) -> tuple[Place, int]:
+    def locate_off_chip(self, routine: str, buffer: Buffer) -> tuple[Place, int]:
         """The place of a buffer off chip, and its address there."""
         if buffer in self.inbox:
             return Place.INBOX, self.inbox[buffer]
         if buffer.home is Home.MESSAGE:
-            messages = self.mail[routine]
+            messages = self.messages[routine]
             message = messages.out if buffer in messages.out.offsets else messages.from_host
             return message.place, message.offsets[buffer]
         if buffer in self.state.in_dram:

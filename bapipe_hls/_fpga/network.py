@@ -11,7 +11,7 @@ from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.operations import WindowAxis
 from bapipe_hls._ir.primitive import Primitive, buffers_of, scan_groups
 from bapipe_hls._ir.store import ParameterStore
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Buffer, Home, View
 from bapipe_hls._recipe.recipe import Recipe
 
@@ -42,7 +42,7 @@ class Network:
     recipe: Recipe
     samples: int  # in a micro-batch
     store: ParameterStore
-    tier: Tier
+    tier: DramTier
     training: ForwardPass  # its last layer includes the loss
     prediction: ForwardPass
     loss: View  # of one micro-batch

@@ -13,8 +13,8 @@ from bapipe_hls._fpga.compile import PassResult
 from bapipe_hls._fpga.isa import Place, Space, disassemble, encode, link
 from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, StageCode
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import LAYER_ROUTINES, StageCode
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
 from bapipe_hls._ir.primitive import buffers_of
 from bapipe_hls._ir.printer import Names, format_layers, format_primitive, one_line
@@ -146,7 +146,7 @@ def _addresses(
     for buffer in used:
         place: Place | Space
         if layout.is_off_chip(buffer):
-            place, address = layout.locate_far(routine, buffer)
+            place, address = layout.locate_off_chip(routine, buffer)
         else:  # layers read a weight's packed copy, where it has one
             is_master = buffer in chip.state and routine not in LAYER_ROUTINES
             place, address = chip.locate(routine, buffer, buffer in chip.weights and not is_master)

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from bapipe_hls._fpga.isa import Instruction, Place, entry_count
 from bapipe_hls._fpga.layout import ChipMap, Layout
-from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
-from bapipe_hls._fpga.shape import EngineShape, Extras, extras_for
+from bapipe_hls._fpga.shape import EngineFeatures, EngineShape, features_for
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
 from bapipe_hls._fpga.units.engine import instruction_cycles, lower_primitive, partial_rows
-from bapipe_hls._fpga.units.memories import Tables
+from bapipe_hls._fpga.units.memories import TableLengths
 from bapipe_hls._fpga.units.movers import Mover, Paces, burst_cycles, phase_cycles
 
 
@@ -51,13 +51,14 @@ class Program:
         return places
 
     @cached_property
-    def tables(self) -> Tables[int]:
+    def tables(self) -> TableLengths[int]:
         phases, routines = self.layout.phases(), self.layout.routines
-        return Tables(
+        return TableLengths(
             sum(map(len, self.entries.values())),
             len(phases),
             max(sum(len(x.fetches) for x in phases), sum(len(x.spills) for x in phases)),
-            self.layout.network.micro_batches * (1 + sum(name in routines for name in PASSES)),
+            self.layout.network.micro_batches
+            * (1 + sum(name in routines for name in EACH_MICRO_BATCH)),
         )
 
     def beats(self, burst: Burst, values: int) -> int:
@@ -69,14 +70,14 @@ class Program:
         cycles = dram_beats = 0
         for burst in bursts:
             beats = self.beats(burst, burst.band.size)
-            pace = links.get(self.layout.locate_far(routine, burst.band.buffer)[0])
+            pace = links.get(self.layout.locate_off_chip(routine, burst.band.buffer)[0])
             cycles += burst_cycles(beats, pace)
             dram_beats += beats * (pace is None)
         return Mover(cycles, dram_beats)
 
     def phase_cycles(self, routine: str, phase: Phase) -> int:
         own = (self.instructions[task] for task in phase.tasks)
-        engine = sum(instruction_cycles(i, self.shape, self.extras) for i in own)
+        engine = sum(instruction_cycles(i, self.shape, self.features) for i in own)
         reader, writer = (self._mover(routine, x) for x in (phase.fetches, phase.spills))
         return int(phase_cycles(math.prod(phase.counts), reader, engine, writer, self.paces.dram))
 
@@ -101,14 +102,15 @@ class Program:
 
     def step_cycles(self, micro_batches: int) -> int:
         once, each = (
-            sum(self.cycles.get(name, 0) for name in names) for names in (EACH_STEP, PASSES)
+            sum(self.cycles.get(name, 0) for name in names)
+            for names in (EACH_STEP, EACH_MICRO_BATCH)
         )
         return once + micro_batches * each
 
     @cached_property
-    def extras(self) -> Extras:
+    def features(self) -> EngineFeatures:
         primitives = (task.primitive for x in self.layout.phases() for task in x.tasks)
-        return extras_for(primitives, self.layout.network.tier.band_values is not None)
+        return features_for(primitives, self.layout.network.tier.band_values is not None)
 
     @cached_property
     def sizes(self) -> Mapping[str, int]:

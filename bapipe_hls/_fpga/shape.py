@@ -98,7 +98,7 @@ class EngineShape:
         return self.lanes * 32
 
 
-class Extras(NamedTuple):
+class EngineFeatures(NamedTuple):
     """The optional parts of an engine, which are built only if the stage's program needs them."""
 
     narrow_ops: tuple[Op, ...] = ()
@@ -119,7 +119,7 @@ class Extras(NamedTuple):
         return SIGMOID_DEPTH if self.has_sigmoid else VECTOR_DEPTH
 
 
-def extras_for(primitives: Iterable[Primitive], uses_dram: bool) -> Extras:
+def features_for(primitives: Iterable[Primitive], uses_dram: bool) -> EngineFeatures:
     ops = {primitive.op for primitive in primitives}
     units = (Unit.LOOKUP,) * (Op.LOOKUP in ops)
-    return Extras(tuple(op for op in NARROW_OPS if op in ops), units, uses_dram)
+    return EngineFeatures(tuple(op for op in NARROW_OPS if op in ops), units, uses_dram)

@@ -51,7 +51,7 @@ class Band(NamedTuple):
 
 
 def band_of(source: Access, primitive: Primitive, lanes: int) -> Band:
-    reached, strides = source.span(primitive.turn_extents), dict(source.address.terms)
+    reached, strides = source.span(primitive.inner_extents), dict(source.address.terms)
     start = reached.start - reached.start % lanes
     advances = tuple(0 if loop is None else strides.get(loop, 0) for loop in primitive.rounds)
     return Band(source.buffer, start, round_up(reached.stop, lanes) - start, advances)
@@ -149,7 +149,7 @@ def covers(band: Band, tasks: Sequence[Task], lanes: int) -> bool:
         if values and any(x.buffer is band.buffer for x in p.inputs):
             break
         if p.out.buffer is band.buffer and not p.adds_to_out:
-            extents, lane = p.turn_extents, p.out.lane_loop
+            extents, lane = p.inner_extents, p.out.lane_loop
             values += math.prod(
                 round_up(extents[i], lanes) if i == lane else extents[i] for i in p.out.loops
             )

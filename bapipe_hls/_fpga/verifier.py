@@ -14,9 +14,9 @@ from bapipe_hls._fpga.compile import PassResult
 from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import ByLayer, Network
-from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, PASSES, Section, StageCode
 from bapipe_hls._fpga.printer import names_for
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, LAYER_ROUTINES, Section, StageCode
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
 from bapipe_hls._ir.primitive import Op, Primitive
 from bapipe_hls._ir.printer import Names
@@ -91,7 +91,7 @@ def _network_problems(
         if p.resumes and tier.holds(out):
             yield f"{names[out]} is summed over several bands, but does not stay on chip"
         for x in (x for x in (p.out, *p.inputs) if tier.holds(x.buffer)):
-            floats = len(x.span(p.turn_extents)) // (2 if x.buffer in tier.bf16 else 1)
+            floats = len(x.span(p.inner_extents)) // (2 if x.buffer in tier.bf16 else 1)
             if floats > p.bands.room:
                 yield f"a band of {names[x.buffer]} takes {floats} floats of {p.bands.room}"
 
@@ -140,13 +140,13 @@ def _pages(p: Primitive) -> bool:
 def _verify_flow(stage: StageCode, has_transfers: bool, names: Names) -> None:
     """Each routine reads only what it has received or made, or what has been kept for it."""
     kept = {*stage.stash.stashed, *stage.stash.recomputed}
-    for group in (PASSES, ("predict",)):
+    for group in (EACH_MICRO_BATCH, ("predict",)):
         defined: set[Buffer] = set()
         for name in (name for name in group if name in stage.routines):
             routine, given = stage.routines[name], defined & kept
             if has_transfers:
                 given -= stage.stash.parked.keys()
-                given |= set(filter(stage.is_off_chip, stage.mail[name].inbox.stand_ins))
+                given |= set(filter(stage.is_off_chip, stage.messages[name].inbox.stand_ins))
             else:
                 given |= set(routine.receives)
             tasks = (task for block in stage.blocks[name] for task in block.tasks)
@@ -191,7 +191,7 @@ class _Memories:
         lasting.update(layout.stash.recomputed if routine == "backward" else ())
         self._intact = {b: x for b, x in self._intact.items() if b in lasting}
         self._routine = routine
-        for buffer in filter(layout.is_off_chip, layout.mail[routine].inbox.stand_ins):
+        for buffer in filter(layout.is_off_chip, layout.messages[routine].inbox.stand_ins):
             self._write(buffer)
         for block in layout.blocks[routine]:
             # A second round of each loop shows what the first has overwritten too soon.
@@ -245,7 +245,7 @@ class _Memories:
             memory, (start, is_bf16) = buffer.home.name.lower(), chip.bands[buffer]
             size = size // 2 if is_bf16 else size
         elif buffer.home is Home.WINDOW:
-            is_packed = layout.pager.is_packed(buffer)
+            is_packed = layout.paging.is_packed(buffer)
             memory = "weights" if is_packed else "state"
             start = chip.locate(self._routine, buffer, is_packed)[1]
         else:
@@ -259,7 +259,7 @@ class _Memories:
 
     def _dram_address(self, buffer: Buffer) -> int:
         layout = self._layout
-        address = layout.locate_far(self._routine, buffer)[1]
+        address = layout.locate_off_chip(self._routine, buffer)[1]
         if buffer in layout.inbox:
             return layout.inbox_address(0) + address
         return layout.dram_stash_address(0) + address if buffer in layout.dram.stash else address
@@ -279,7 +279,10 @@ def _verify_addresses(layout: Layout, names: Names) -> None:
         _verify_within(arena.stash.items(), size_of, arena.stash_size, "its stash", names)
         if arena.scratch_size + layout.passes.in_flight * arena.stash_size > arena.size:
             raise InvalidIrError("there is no room for a stash for each micro-batch in flight")
-    for group in (PASSES, *([name] for name in layout.blocks if name not in PASSES)):
+    for group in (
+        EACH_MICRO_BATCH,
+        *([name] for name in layout.blocks if name not in EACH_MICRO_BATCH),
+    ):
         memories = _Memories(layout, names)
         for name in (name for name in group if name in layout.blocks):
             memories.run(name)

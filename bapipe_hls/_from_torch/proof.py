@@ -95,7 +95,7 @@ def _varied(leaf: Any, port: Port | None, random: np.random.Generator) -> Any:
         return leaf
     if port.limit:
         return torch.tensor(random.integers(port.limit, size=leaf.shape)).to(leaf)
-    if port.whole:
+    if port.is_integer:
         return leaf
     return leaf + torch.tensor(random.uniform(0, 0.5, leaf.shape)).to(leaf)
 

@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from bapipe_hls._backends.torch.copies import pieces_of
-from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.layers.context import Mode
+from bapipe_hls._backends.torch.run_module import RunModule
 from bapipe_hls._backends.torch.spec import net_spec
-from bapipe_hls._backends.torch.stage import Stage
 from bapipe_hls._backends.torch.state import State
 from bapipe_hls._from_torch.module import Example, restoring
 from bapipe_hls._frontend.model import Model
@@ -111,7 +111,7 @@ class ModuleAndGraph:
         values = graph.values() | dict(trial.values)
         dtype = torch.float64 if double else torch.float32
 
-        def run(stage: Stage, mode: Mode, example: Example) -> Tensor:
+        def run(stage: RunModule, mode: Mode, example: Example) -> Tensor:
             def note(_: int, made: Mapping[str, Tensor]) -> None:
                 for name, tensor in made.items():
                     on_tensor(len(result.outputs), name, tensor)
@@ -149,9 +149,9 @@ def samples_first(tensor: Tensor, port: Port) -> Tensor:
     return tensor.movedim(port.batch_axis or 0, 0) if has_axis else tensor.reshape(-1, *port.shape)
 
 
-def _stage(graph: Graph) -> Stage:
+def _stage(graph: Graph) -> RunModule:
     net = net_spec(graph, Recipe(1, "fp32", "sgd", "mse"), autocast=False)
-    return Stage(net, range(len(graph.layers)), torch.device("cpu"))
+    return RunModule(net, range(len(graph.layers)), torch.device("cpu"))
 
 
 def _keeping_all(layer: Layer) -> Layer:

@@ -147,10 +147,10 @@ def _port(x: Activation, trace: Trace) -> Port:
     axis = (x.batch.axis + len(x.shape)) if x.batch else 0
     shape = tuple(size // trace.samples if at == axis else size for at, size in enumerate(x.shape))
     limit = trace.layers.limits.get(x.name)
-    whole = x.dtype.kind != "f" or limit is not None
+    is_integer = x.dtype.kind != "f" or limit is not None
     return Port(
         shape,
         axis if shape[axis:][:1] == (1,) else None,
-        whole,
+        is_integer,
         2 if x.dtype.kind == "b" else limit,
     )

@@ -93,7 +93,7 @@ class NodeError(InputError):
         self.node, self.mixes_samples = node, mixes_samples
 
 
-class Claim(NamedTuple):
+class OperandSpec(NamedTuple):
     """An operand of a layer: the position of one of the node's inputs, or a constant that its
     reader makes. Its `use` is the evidence for whether a stored tensor is trained."""
 
@@ -102,7 +102,7 @@ class Claim(NamedTuple):
     batch: BatchAxis | None = None  # where it meets the samples, if it has none of its own
 
 
-class Result(NamedTuple):
+class OutputSpec(NamedTuple):
     """An output of a layer."""
 
     shape: Shape
@@ -110,12 +110,12 @@ class Result(NamedTuple):
     dtype: DTypeLike | None = None  # by default, that of the first input
 
 
-class Reading(NamedTuple):
+class LayerSpec(NamedTuple):
     """What a reader returns: the layer that a node becomes."""
 
     operation: Operation
-    claims: Sequence[Claim | None]
-    results: Sequence[Result]
+    operands: Sequence[OperandSpec | None]
+    results: Sequence[OutputSpec]
     macs: int = 0
 
 
@@ -200,7 +200,7 @@ class Node:
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(sorted({self.axis(axis, rank) for axis in self.setting(1, "axes") or ()}))
 
-    def sample_shape(self, value: Value | Result) -> Shape:
+    def sample_shape(self, value: Value | OutputSpec) -> Shape:
         """The tensor's shape at a batch size of 1."""
         axis = value.batch.axis if value.batch else None
         sizes = enumerate(value.shape, start=-len(value.shape))
@@ -234,10 +234,10 @@ class Node:
             self.refuse(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
         return tuple(options.pop() if options else 1 for options in sizes)
 
-    def unary(self, operation: Operation, dtype: DTypeLike | None = None) -> Reading:
+    def unary(self, operation: Operation, dtype: DTypeLike | None = None) -> LayerSpec:
         """A layer with one operand, whose shape it keeps."""
         x = self.input(0)
-        return Reading(operation, [Claim(0)], [Result(x.shape, x.batch, dtype)])
+        return LayerSpec(operation, [OperandSpec(0)], [OutputSpec(x.shape, x.batch, dtype)])
 
     @property
     def statics(self) -> list[StaticTensor]:

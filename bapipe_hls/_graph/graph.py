@@ -62,7 +62,7 @@ class Port:
 
     shape: Shape
     batch_axis: int | None  # of size 1 in `shape`; users' arrays have their samples first instead
-    whole: bool = False  # it takes whole numbers only
+    is_integer: bool = False  # it takes whole numbers only
     limit: int | None = None  # it holds positions, which must be below this
 
     @property

@@ -71,8 +71,8 @@ def gives_probabilities(graph: Graph, scores: Scores) -> bool:
         return bool(output.min() >= 0 and sums.min() >= least and 0 < sums.max() <= most)
 
     # Some of a softmax's classes are probabilities too, though they sum to less than 1.
-    bounds = (0, _CLIPPED_SUM) if any(map(_is_softmax, tail)) else (1 - _ROUGHLY, 1 + _ROUGHLY)
-    return sums_within(*bounds, as_shares=False) or sums_within(
+    least, most = (0, _CLIPPED_SUM) if any(map(_is_softmax, tail)) else (1 - _ROUGHLY, 1 + _ROUGHLY)
+    return sums_within(least, most, as_shares=False) or sums_within(
         1 - _CLOSELY, 1 + _CLOSELY, as_shares=True
     )
 

@@ -29,7 +29,7 @@ from bapipe_hls._ir.primitive import (
     whole,
 )
 from bapipe_hls._ir.store import StoreBuilder, literal
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import (
     Home,
     View,
@@ -49,7 +49,7 @@ class Builder:
         self,
         model: graph.Graph,
         store: StoreBuilder,
-        tier: Tier,
+        tier: DramTier,
         samples: int,
         *,
         training: bool,

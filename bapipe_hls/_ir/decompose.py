@@ -21,7 +21,7 @@ from bapipe_hls._ir.rules import (  # noqa: F401
 )
 from bapipe_hls._ir.rules.registry import RULES
 from bapipe_hls._ir.store import Constants, StoreBuilder
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Buffer, Home, View
 
 
@@ -61,7 +61,7 @@ def decomposed_alone(
     samples = max(shape[0] for shape in shapes if shape)
     store = StoreBuilder(graph, lanes=1)
     build = Builder(
-        graph, store, Tier(), samples, training=training, batch_statistics=batch_statistics
+        graph, store, DramTier(), samples, training=training, batch_statistics=batch_statistics
     )
     given = [build.new(shape, -1) if shape else None for shape in shapes]
     build.views |= {name: view for name, view in zip(inputs, given, strict=True) if name and view}

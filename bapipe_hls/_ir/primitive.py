@@ -262,7 +262,7 @@ class Primitive:
         return tuple(1 if loop is None else self.extents[loop] for loop in self.rounds[1:])
 
     @property
-    def turn_extents(self) -> tuple[int, ...]:
+    def inner_extents(self) -> tuple[int, ...]:
         """The extents that one instruction covers: those of the rounds are 1."""
         outer = self.rounds
         return tuple([1 if i in outer else extent for i, extent in enumerate(self.extents)])
@@ -272,7 +272,7 @@ class Primitive:
         """The band loops that are reduced: each band goes on from the last one's result."""
         return [] if self.adds_to_out else [i for i in self.bands.loops if i not in self.out.loops]
 
-    def at_turn(self, places: Mapping[int, int]) -> "Primitive":
+    def at_iteration(self, places: Mapping[int, int]) -> "Primitive":
         """With each loop in `places` fixed at that value."""
         if not places:
             return self

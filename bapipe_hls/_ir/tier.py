@@ -8,7 +8,7 @@ _LARGE_SHARE_OF_A_BAND = 8  # a buffer of up to an eighth of a band stays on chi
 
 
 @dataclass(frozen=True, eq=False)
-class Tier:
+class DramTier:
     """Without `band_values` there is no DRAM tier, and everything stays on chip."""
 
     band_values: int | None = None  # how many values a phase may fetch for one band

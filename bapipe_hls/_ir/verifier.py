@@ -150,7 +150,7 @@ def _span_without_padding(x: Access, p: Primitive) -> range:
 
 def _output(p: Primitive, _: int) -> Iterator[str]:
     """The engine stores each result once, so two points with different results cannot share it."""
-    extents, reach = p.turn_extents, 0
+    extents, reach = p.inner_extents, 0
     steps = sorted((abs(step), extents[i]) for i, step in p.out.address.terms if extents[i] > 1)
     for step, count in steps:
         if step <= reach:

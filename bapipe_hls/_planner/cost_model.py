@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._cluster.cluster import Cluster, Worker
-from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, StageCost
+from bapipe_hls._fpga.messages import Streams
+from bapipe_hls._planner.execution import ExecutionPlan, Splits, Stage, StageCost
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._schedules.schedule import Recomputes
@@ -55,10 +55,10 @@ class CostModel(Protocol):
     gradient_bytes: Vector
     is_slow_to_build: bool  # if so, the search builds as few plans as it can
 
-    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> ExecutionPlan:
         """The plan with these stages, and so their exact costs."""
 
-    def tighten(self, failed: Arrangement) -> None:
+    def tighten(self, failed: ExecutionPlan) -> None:
         """Raises the memory estimates that let through a plan which turned out not to fit."""
 
     def layer_seconds(self, worker: Worker) -> Vector:
@@ -125,7 +125,7 @@ class SearchSpace(Protocol):
     def fallbacks(self, sizes: Sequence[int]) -> Iterable[Sequence[CostModel]]:
         """Further rounds of cost models, which are slower but need less memory."""
 
-    def cost_model_of(self, execution: Arrangement) -> CostModel:
+    def cost_model_of(self, execution: ExecutionPlan) -> CostModel:
         """With the micro-batch size and the memory tier of that plan."""
 
 

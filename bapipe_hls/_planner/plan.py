@@ -11,13 +11,13 @@ from bapipe_hls._files import PathLike, check_output
 from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import ExecutionPlan
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.fpga_model.pools import pool_warnings
-from bapipe_hls._planner.gpu.measured import Run
+from bapipe_hls._planner.gpu_model.measured import Run
+from bapipe_hls._planner.inputs import recipe_fault
 from bapipe_hls._planner.plan_file.storage import read_plan, write_plan
-from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.subjects import recipe_fault
+from bapipe_hls._planner.search.runners_up import RunnerUp
 from bapipe_hls._recipe.recipe import BATCHNORM_SAMPLES
 
 
@@ -27,7 +27,7 @@ class Plan:
 
     _model: Model
     _graph: Graph | None  # None for a PipeDream profile
-    _arrangement: Arrangement
+    _execution: ExecutionPlan
     _runners_up: Sequence[RunnerUp] = ()
     _runs: Sequence[Run] = ()  # of a measured profile
     _files: Sequence[Path] = ()  # the cluster, board and profile files that it was made from
@@ -35,20 +35,20 @@ class Plan:
 
     @property
     def batch(self) -> int:
-        return self._arrangement.recipe.batch
+        return self._execution.recipe.batch
 
     @property
     def micro_batches(self) -> int:
-        return self._arrangement.micro_batches
+        return self._execution.micro_batches
 
     @property
     def schedule(self) -> str:
-        return self._arrangement.schedule_name
+        return self._execution.schedule_name
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """What may make the training differ from what was meant, or keep it from a real board."""
-        graph, recipe, samples = self._graph, self._arrangement.recipe, self._arrangement.samples
+        graph, recipe, samples = self._graph, self._execution.recipe, self._execution.samples
         if graph is None:
             return tuple(self._notices)
         warnings = (*self._notices, *graph.warnings)
@@ -60,12 +60,12 @@ class Plan:
                 f"fewer than {BATCHNORM_SAMPLES} cost accuracy. Plan with fewer micro-batches, or "
                 "leave their number to the planner.",
             )
-        if isinstance(self._arrangement, Design):
+        if isinstance(self._execution, FpgaDesign):
             try:
-                self._arrangement.check_allocatable()
+                self._execution.check_allocatable()
             except InputError as error:
                 warnings += (str(error),)
-        warnings += tuple(pool_warnings(self._arrangement))
+        warnings += tuple(pool_warnings(self._execution))
         return tuple(dict.fromkeys(warnings))
 
     def save(self, path: PathLike) -> None:
@@ -74,21 +74,10 @@ class Plan:
         A model from `from_torch` is written beside it.
         """
         check_output(Path(path), *self._model._files, *self._files)
-        write_plan(Path(path), self._model, self._arrangement, self._runners_up, self._runs)
-
-    @property
-    def _design(self) -> Design:
-        """For what needs kernels."""
-        if not isinstance(self._arrangement, Design):
-            what = "a PipeDream profile" if self._graph is None else self._arrangement.cluster
-            raise InputError(
-                f"This plan is for {what}, so it has no kernels to generate, verify or run. For "
-                "those, plan an ONNX model for FPGAs, such as 2xzcu104."
-            )
-        return self._arrangement
+        write_plan(Path(path), self._model, self._execution, self._runners_up, self._runs)
 
     def __repr__(self) -> str:
-        chosen = self._arrangement
+        chosen = self._execution
         return (
             f"<Plan for {self._model._name} on {chosen.cluster}: {len(chosen.stages)} stages, "
             f"{self.schedule}, {self.micro_batches} micro-batches>"
@@ -100,7 +89,7 @@ class PlanContents(NamedTuple):
 
     model: Model
     graph: Graph | None  # as it was imported; None for a PipeDream profile
-    execution: Arrangement
+    execution: ExecutionPlan
     runners_up: Sequence[RunnerUp]
     files: Sequence[Path]  # the cluster, board and profile files that the plan was made from
 
@@ -108,12 +97,19 @@ class PlanContents(NamedTuple):
 def contents_of(plan: Plan) -> PlanContents:
     """Opens a plan, and refuses whatever else a user may have passed in its place."""
     plan = _checked(plan)
-    return PlanContents(plan._model, plan._graph, plan._arrangement, plan._runners_up, plan._files)
+    return PlanContents(plan._model, plan._graph, plan._execution, plan._runners_up, plan._files)
 
 
-def design_of(plan: Plan) -> Design:
+def design_of(plan: Plan) -> FpgaDesign:
     """The FPGA design of a plan, for what needs kernels. It refuses a plan that has none."""
-    return _checked(plan)._design
+    contents = contents_of(plan)
+    if not isinstance(contents.execution, FpgaDesign):
+        what = "a PipeDream profile" if contents.graph is None else contents.execution.cluster
+        raise InputError(
+            f"This plan is for {what}, so it has no kernels to generate, verify or run. For "
+            "those, plan an ONNX model for FPGAs, such as 2xzcu104."
+        )
+    return contents.execution
 
 
 def load_plan(path: PathLike) -> Plan:

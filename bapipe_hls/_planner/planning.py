@@ -16,15 +16,20 @@ from bapipe_hls._fpga.network import trains_batchnorm
 from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.views import ceil_div, divisors
-from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.cost_model import SearchSpace
-from bapipe_hls._planner.gpu.measured import Run, measured_sizes, read_measurements, with_links
+from bapipe_hls._planner.execution import ExecutionPlan
+from bapipe_hls._planner.gpu_model.measured import (
+    Run,
+    measured_sizes,
+    read_measurements,
+    with_links,
+)
+from bapipe_hls._planner.inputs import check_schedule, graph_for, recipe_fault, search_space
 from bapipe_hls._planner.plan import Plan, announced
-from bapipe_hls._planner.runners_up import RunnerUp
 from bapipe_hls._planner.search.explorer import explore
 from bapipe_hls._planner.search.refusal import last_resort, smaller_steps
 from bapipe_hls._planner.search.request import Request
-from bapipe_hls._planner.subjects import check_schedule, graph_for, recipe_fault, search_space
+from bapipe_hls._planner.search.runners_up import RunnerUp
 from bapipe_hls._recipe.recipe import (
     BATCHNORM_SAMPLES,
     MAX_MICRO_BATCHES,
@@ -104,7 +109,7 @@ def _search(
     micro_batches: int | None,
     runs: Sequence[Run],
     unsized: Request,
-) -> tuple[Arrangement, Sequence[RunnerUp]]:
+) -> tuple[ExecutionPlan, Sequence[RunnerUp]]:
     """The best plan and its runners-up. If nothing fits, it raises an error that says why."""
 
     def sized(of: Recipe, count: int | None) -> Request:

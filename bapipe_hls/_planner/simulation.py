@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from bapipe_hls._fpga.layout import Layout
-from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import ExecutionPlan
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import Plan, contents_of
 
 
@@ -64,7 +64,7 @@ def simulate(plan: Plan) -> Simulation:
     )
 
 
-def _summary(execution: Arrangement, index: int) -> StageSummary:
+def _summary(execution: ExecutionPlan, index: int) -> StageSummary:
     stage, times = execution.stages[index], execution.times[index]
     summary = StageSummary(
         device=stage.worker.device.name,
@@ -76,7 +76,7 @@ def _summary(execution: Arrangement, index: int) -> StageSummary:
         backward_seconds=times.busy - times.forward,
         peak_memory_bytes=execution.memory_bytes(index),
     )
-    if not isinstance(execution, Design):
+    if not isinstance(execution, FpgaDesign):
         return summary
     kernel = execution.kernels[index]
     return replace(
@@ -94,4 +94,4 @@ def _summary(execution: Arrangement, index: int) -> StageSummary:
 
 def _on_chip_share(layout: Layout) -> float:
     total = sum(buffer.size for buffer in layout.state.members)
-    return 1 - sum(buffer.size for buffer in layout.pager.paged) / max(total, 1)
+    return 1 - sum(buffer.size for buffer in layout.paging.paged) / max(total, 1)

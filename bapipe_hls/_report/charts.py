@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._report.timeline import KINDS
 from bapipe_hls._schedules.simulator import Event
 
@@ -24,7 +24,7 @@ def _bars(parts: Sequence[Mapping[str, float]]) -> list[list[Piece]]:
     return [[Piece(name, x, 100 * x / longest) for name, x in own.items()] for own in parts]
 
 
-def layers(execution: Arrangement) -> list[list[Piece]]:
+def layers(execution: ExecutionPlan) -> list[list[Piece]]:
     """A bar for each stage, with a piece for each of its layers."""
     return _bars(list(map(execution.layer_seconds, range(len(execution.stages)))))
 

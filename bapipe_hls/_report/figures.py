@@ -6,9 +6,9 @@ A figure that both need is worked out and formatted here, and they only arrange 
 from dataclasses import dataclass
 
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._planner.arrangement import Arrangement, ResourceUse
+from bapipe_hls._planner.execution import ExecutionPlan, ResourceUse
 from bapipe_hls._planner.plan import Plan, contents_of
-from bapipe_hls._planner.runners_up import RunnerUp
+from bapipe_hls._planner.search.runners_up import RunnerUp
 from bapipe_hls._planner.simulation import StageSummary, simulate
 from bapipe_hls._text import milliseconds, rate
 
@@ -122,9 +122,9 @@ def plan_figures(plan: Plan) -> PlanFigures:
     )
 
 
-def _stage(execution: Arrangement, index: int, stage: StageSummary) -> StageFigures:
+def _stage(execution: ExecutionPlan, index: int, stage: StageSummary) -> StageFigures:
     return StageFigures(
-        device=str(execution.stages[index].site),
+        device=str(execution.stages[index].worker),
         layers=stage.layers,
         forward_ms=in_ms(stage.forward_seconds),
         backward_ms=in_ms(stage.backward_seconds),

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from bapipe_hls._cluster.tables import checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json
-from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._report.timeline import KINDS
 from bapipe_hls._schedules.actions import COMPUTE, Kind
 from bapipe_hls._schedules.simulator import HOST, Event
@@ -45,7 +45,7 @@ class _Trace(BaseModel):
     events: list[dict[str, object]] = Field(alias="traceEvents")
 
 
-def read_measured(path: Path, execution: Arrangement) -> Measured:
+def read_measured(path: Path, execution: ExecutionPlan) -> Measured:
     data = read_versioned_json(
         path, "trace", FORMAT_VERSION, within="otherData", values=_MAX_VALUES
     )
@@ -68,7 +68,7 @@ def _event(span: _Span, origin: float) -> Event:
     return Event(name, place.micro_batch, place.stage, place.sender, start, end)
 
 
-def _check_suits(events: list[Event], execution: Arrangement) -> None:
+def _check_suits(events: list[Event], execution: ExecutionPlan) -> None:
     """A short batch has fewer micro-batches than the plan, and may leave a replica idle."""
     found, planned = (
         {(x.stage, x.name) for x in own if x.name in COMPUTE} for own in (events, execution.events)

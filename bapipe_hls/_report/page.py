@@ -8,8 +8,8 @@ import jinja2
 from markupsafe import Markup
 
 import bapipe_hls
-from bapipe_hls._planner.breakdown import PARTS, dsp_shares
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.breakdown import PARTS, dsp_shares
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import Plan, contents_of
 from bapipe_hls._report import charts, figures, timeline
 from bapipe_hls._report.measured import Measured
@@ -65,7 +65,7 @@ def report_page(
             layers=layers,
             slowest=charts.slowest(layers),
             dsp_parts=PARTS,
-            dsp_shares=dsp_shares(execution) if isinstance(execution, Design) else None,
+            dsp_shares=dsp_shares(execution) if isinstance(execution, FpgaDesign) else None,
             measured=measured,
             measured_timeline=measured and timeline.lay_out(measured.events),
             measured_spending=measured and charts.spending(measured.events),

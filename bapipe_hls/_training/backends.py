@@ -18,8 +18,8 @@ from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._codegen.stamps import BITSTREAMS
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.backend import Backend, Options
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._executor.peers import Peers, own_rank
-from bapipe_hls._executor.pipeline import Pipeline
 from bapipe_hls._planner.plan import Plan, contents_of, design_of
 from bapipe_host.manifest import Manifest
 
@@ -49,7 +49,7 @@ def _open_emulation(plan: Plan, _: Options) -> Backend:
     design = design_of(plan)
     kernels = kernel_sources(design)
     manifest, libraries = manifest_of(design, kernels), build_all(kernels, checked=False)
-    return Pipeline(manifest, connected(EmulatedDevice, manifest, libraries))
+    return KernelBackend(manifest, connected(EmulatedDevice, manifest, libraries))
 
 
 def _manifest_and_timeout(plan: Plan, options: Options, name: str) -> tuple[Manifest, float]:
@@ -64,7 +64,7 @@ def _open_pynq(plan: Plan, options: Options) -> Backend:
     manifest, seconds = _manifest_and_timeout(plan, options, "pynq")
     with ExitStack() as held:
         devices = open_agents(manifest, design_of(plan).cluster, options.build, seconds, held)
-        return Pipeline(manifest, devices, held=held.pop_all())
+        return KernelBackend(manifest, devices, held=held.pop_all())
 
 
 def _join_peers(seconds: float, names: list[str]) -> Peers:
@@ -92,7 +92,7 @@ def _open_xrt(plan: Plan, options: Options) -> Backend:
                 "The processes have different plans. Give every host the same plan, and the same "
                 "version of bapipe-hls."
             )
-        return Pipeline(manifest, places, peers, held.pop_all())
+        return KernelBackend(manifest, places, peers, held.pop_all())
 
 
 def require_torch(who: str) -> None:

@@ -21,13 +21,12 @@ from safetensors.numpy import save
 
 from bapipe_hls._errors import InputError, RunError, about
 from bapipe_hls._executor.backend import Tensors
-from bapipe_hls._files import is_special, remove_partials, replacing
+from bapipe_hls._files import CHECKPOINT_NAME, is_special, remove_partials, replacing
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_hls._text import listed
 from bapipe_hls._training.data import Position
 
-_FILE_NAME = "checkpoint.safetensors"
 _FORMAT, _VERSIONS = "bapipe-checkpoint", ("1", "2")
 _VALUES, _FROZEN = "value", "frozen"  # Each tensor's name starts with one of these, or a moment's.
 _MAX_HEADER_BYTES = 2**26
@@ -122,7 +121,7 @@ def _groups(optimizer: str) -> tuple[str, ...]:
 
 
 def checkpoint_file(folder: Path) -> Path:
-    return folder / _FILE_NAME
+    return folder / CHECKPOINT_NAME
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:

@@ -13,7 +13,8 @@ import numpy as np
 from bapipe_hls._errors import InputError
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.model import Model
-from bapipe_hls._frontend.saving import filled, trained_proto
+from bapipe_hls._frontend.outline import filled
+from bapipe_hls._frontend.saving import trained_proto
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
 from bapipe_hls._graph.weights import Floats, Role, Shape, Weight

@@ -56,8 +56,14 @@ def migrate(
     `changing` names the tensors that the plan changes. A checkpoint that holds any tensor which
     this model cannot account for is returned as it is.
     """
-    source, saved = model._source, checkpoint.values
-    old_names = _old_names(model, graph)
+    source, old_names = model._source, _old_names(model, graph)
+    transposes = source.repairs.transposes  # version 1 trained some of these copies apart
+    saved, *moments = (
+        {name: tensor.T if name in transposes else tensor for name, tensor in group.items()}
+        for group in (checkpoint.values, *checkpoint.moments)
+    )
+    for copy, original in transposes.items():
+        old_names.get(original, set()).add(copy)
     copies = {new: found for new, old in old_names.items() if (found := sorted(old & saved.keys()))}
     shapes = {(old, graph.parameters[new].value.shape) for new in copies for old in copies[new]}
     frozen = [name for name in copies if name not in changing]
@@ -75,7 +81,7 @@ def migrate(
     migrated = replace(
         checkpoint,
         values=_renamed(saved, copies, {name: start[name] for name in changing}),
-        moments=[_renamed(moment, copies, zeros) for moment in checkpoint.moments],
+        moments=[_renamed(moment, copies, zeros) for moment in moments],
         frozen=_renamed(saved, copies, {name: start[name] for name in frozen}),
     )
     return migrated, list(_notices(added, frozen, copies))

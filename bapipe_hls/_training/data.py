@@ -166,7 +166,7 @@ def checked_batch(graph: Graph, loss: Loss, x: Any, y: Any) -> Batch:
 
 def _checked_input(name: str, value: Any, port: Port) -> Floats:
     floats = checked_samples(name, value, port.data_shape)
-    if port.whole:
+    if port.is_integer:
         exact = as_array(name, value).reshape(floats.shape).astype(float)
         low, high = (0, port.limit - 1) if port.limit else (-LARGEST_INTEGER, LARGEST_INTEGER)
         if at := first_true((exact != np.floor(exact)) | (exact < low) | (exact > high)):

@@ -73,7 +73,7 @@ def read_data(
             ) from None
         loss.check_data_set(batch.targets)
     for array, port in zip(arrays, graph.inputs.values(), strict=True):
-        if array.dtype == np.uint8 and not port.whole and array.max() > 1 and not held_out:
+        if array.dtype == np.uint8 and not port.is_integer and array.max() > 1 and not held_out:
             notify(f"the uint8 values of {path} are used as they are, from 0 to {array.max()}.")
     return DataSet(batch.inputs, batch.targets, tuple(keys))
 

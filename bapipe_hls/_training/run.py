@@ -14,14 +14,14 @@ from bapipe_hls._executor.backend import Backend, Options, Tensors
 from bapipe_hls._executor.batch import Batch, dropout_seed
 from bapipe_hls._files import PathLike, check_output, write_atomically
 from bapipe_hls._fpga.network import trains_batchnorm
+from bapipe_hls._frontend.outline import outline_of
 from bapipe_hls._frontend.saving import (
-    outline_of,
     state_of,
     trained_proto,
     with_counters,
     write_model,
 )
-from bapipe_hls._graph.fresh import fresh_values
+from bapipe_hls._graph.initial_values import initial_values
 from bapipe_hls._graph.operations import Gather
 from bapipe_hls._graph.weights import Floats, Role
 from bapipe_hls._ir.views import ceil_div
@@ -131,7 +131,7 @@ class TrainingRun:
         """Opens the backend and loads the first weights, unless that has been done."""
         if self._backend or self._closed:
             return
-        fresh = fresh_values(self.graph, self._changing, self.seed) if self.reinit else {}
+        fresh = initial_values(self.graph, self._changing, self.seed) if self.reinit else {}
         self._backend = BACKENDS[self.backend_name](self.plan, self._options)
         try:
             self._backend.load(self.graph.values() | fresh)

@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any, Self
 
-from bapipe_hls._executor.backend import Backend
 from bapipe_hls._files import PathLike
 from bapipe_hls._graph.weights import Floats
 from bapipe_hls._planner.plan import Plan
@@ -64,10 +63,6 @@ class Trainer:
     def close(self) -> None:
         """Stops the stages and frees them. Weights that were not saved are gone."""
         self._run.close()
-
-    @property
-    def _pipeline(self) -> Backend:
-        return self._run.backend
 
     @property
     def steps(self) -> int:

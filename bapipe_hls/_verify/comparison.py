@@ -9,7 +9,7 @@ import numpy as np
 
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.batch import Batch
-from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_host.manifest import Manifest
 from bapipe_host.packing import Array
@@ -65,7 +65,7 @@ class Exercise(NamedTuple):
 
         Otherwise Adam and the quantisers would magnify the rounding of the part before.
         """
-        with closing(Pipeline(self.manifest, devices)) as pipeline:
+        with closing(KernelBackend(self.manifest, devices)) as pipeline:
             pipeline.load(self.values)
             report = pipeline.accumulate(self.batch, SEED)
             results: dict[str, Tensors] = {"gradient": pipeline.gradients()}

@@ -16,7 +16,7 @@ from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Band
 from bapipe_hls._ir.interpreter.interpreter import COMPARISONS
-from bapipe_hls._ir.interpreter.numbers import from_halves
+from bapipe_hls._ir.interpreter.numbers import unpack_bf16
 from bapipe_hls._ir.primitive import Access, Op
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_host.manifest import KernelAction
@@ -82,7 +82,7 @@ class Observer:
         if near in chip.bands:
             first, is_bf16 = chip.bands[near]
             floats = self._device.peek("spilled", first, near.size >> is_bf16)
-            return from_halves(floats) if is_bf16 and floats is not None else floats
+            return unpack_bf16(floats) if is_bf16 and floats is not None else floats
         space, address = chip.locate(row.name, near)
         stash = self._program.layout.chip.stash_address(row.micro_batch) * (space == Space.STASH)
         return self._device.peek("tensors", stash + address, near.size)

@@ -22,9 +22,9 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._executor.backend import Tensors
 from bapipe_hls._executor.reference import Observations, reference_devices
 from bapipe_hls._fpga.kernel import Kernel
-from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP
 from bapipe_hls._ir.views import Buffer
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._verify.comparison import SEED, TOLERANCE, Exercise, Outcome, errors
 from bapipe_hls._verify.fast_build import fast_build_faults
 from bapipe_hls._verify.observer import Observer, deciding_buffers
@@ -56,7 +56,7 @@ class Verification:
 
 
 def verify(
-    design: Design, micro_batches: int | None = None, kernels: Sequence[KernelSources] = ()
+    design: FpgaDesign, micro_batches: int | None = None, kernels: Sequence[KernelSources] = ()
 ) -> Verification:
     """`kernels` default to the design's own. Tests pass others, with faults planted in them."""
     count = design.micro_batches if micro_batches is None else micro_batches
@@ -97,7 +97,7 @@ def verify(
 
 
 def _compare(
-    design: Design, exercise: Exercise, found: Outcome, observations: Observations
+    design: FpgaDesign, exercise: Exercise, found: Outcome, observations: Observations
 ) -> tuple[float, list[str], list[str]]:
     """Returns the largest error of a gradient, the faults and the notes."""
 
@@ -128,7 +128,9 @@ def _check_stage(
     device: CheckedDevice, stage: StageManifest, kernel: Kernel, sources: KernelSources
 ) -> StageCheck:
     step = [(stage.actions[row], n) for row, n in device.counted]
-    step = [(action, cycles) for action, cycles in step if action.name in EACH_STEP + PASSES]
+    step = [
+        (action, cycles) for action, cycles in step if action.name in EACH_STEP + EACH_MICRO_BATCH
+    ]
     predicted = sum(action.modelled_cycles for action, _ in step)
     counted, estimated_dsp = sum(cycles for _, cycles in step), kernel.resources.dsp
     written, counted_dsp = check_sources(sources, len(stage.receivers), estimated_dsp)

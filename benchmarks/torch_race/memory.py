@@ -26,7 +26,7 @@ def _stop(_: Worker) -> int:
 
 def peak_bytes(trainer: bp.Trainer, step: Callable[[], object]) -> list[int]:
     """Beyond the weights, gradients and optimizer state, which are there before the step."""
-    backend = trainer._pipeline
+    backend = trainer._run.backend
     assert isinstance(backend, TorchBackend)
     backend.on_each(lambda _: _start, "follow the allocator")
     step()

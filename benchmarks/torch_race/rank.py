@@ -17,10 +17,10 @@ from torch import distributed
 
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.profiling.profiler import measure
-from bapipe_hls._planner.gpu.measured import write_measurements
+from bapipe_hls._planner.gpu_model.cost_model import GpuDesign
+from bapipe_hls._planner.gpu_model.measured import write_measurements
+from bapipe_hls._planner.inputs import graph_for
 from bapipe_hls._planner.plan import contents_of
-from bapipe_hls._planner.profiled import ProfiledDesign
-from bapipe_hls._planner.subjects import graph_for
 from bapipe_hls._recipe.recipe import Recipe
 from torch_race import baselines, models
 from torch_race.baselines import Step
@@ -83,12 +83,12 @@ def _planned(
     return bp.plan(model, "2xcpu", batch=models.BATCH, profile=profile, **options)
 
 
-def _predicted_now(path: Path, design: ProfiledDesign) -> float:
+def _predicted_now(path: Path, design: GpuDesign) -> float:
     """The same plan's step by a new profile, since a shared machine's speed drifts."""
     fresh = contents_of(
         _planned(path, [design.micro_batches], 1, stages=2, split_layers=False)
     ).execution
-    assert isinstance(fresh, ProfiledDesign)
+    assert isinstance(fresh, GpuDesign)
     profile = fresh.profile.split(design.splits) if design.splits else fresh.profile
     assert [node.name for node in profile.nodes] == design.layer_names
     return replace(design, cluster=fresh.cluster, profile=profile).step_seconds
@@ -101,7 +101,7 @@ def compete(path: Path, rounds: int) -> dict[str, Any]:
         entries |= _pipelines(case, kind)
     plan = _planned(path)
     design, predicted = contents_of(plan).execution, bp.simulate(plan)
-    assert isinstance(design, ProfiledDesign)
+    assert isinstance(design, GpuDesign)
     sizes = " + ".join(str(len(stage.layers)) for stage in predicted.stages)
     with bp.Trainer(plan, lr=baselines.RATE) as trainer:
         ours = partial(trainer.step, case.x, case.y)

@@ -4,12 +4,13 @@ import pytest
 
 from array_busy import BATCH, CHANNELS, convolutions, products_busy, step_busy
 from bapipe_hls._fpga.isa import ArrayMode
+from bapipe_hls._planner.plan import design_of
 from support.designs import forced_plan
 
 
 def test_a_large_uneven_array_stays_busy_on_one_convolution():
     options = {"lanes": 16, "widths": (1, 4, 4), "loss": "mse", "precision": "bfp16"}
-    design = forced_plan(convolutions([CHANNELS] * 2), BATCH, 4, **options)._design
+    design = design_of(forced_plan(convolutions([CHANNELS] * 2), BATCH, 4, **options))
     (stage,) = design.stages
     wide_port = replace(stage, engine=replace(stage.shape, beat_lanes=16))
     assert 0.70 <= step_busy(replace(design, stages=(wide_port,)), 1) <= 1

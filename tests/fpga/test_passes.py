@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 
 from bapipe_hls._fpga.compile import compile_network, compile_program, compile_stage
-from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.printer import format_result
+from bapipe_hls._fpga.stage import PassSchedule
 from bapipe_hls._fpga.units.movers import Paces
 from bapipe_hls._frontend.importer import import_graph
 from fpga.test_bands import SHAPE, network
@@ -25,8 +25,8 @@ MODELS = {
 }
 STREAMS = Streams(before=True, after=True)
 OPTIONS = {
-    "on chip": {"passes": Passes(3), "optimizer": "adam"},
-    "recomputing": {"passes": Passes(2, recomputes=True), "layers": range(2, 9)},
+    "on chip": {"passes": PassSchedule(3), "optimizer": "adam"},
+    "recomputing": {"passes": PassSchedule(2, recomputes=True), "layers": range(2, 9)},
     "dram": {"band_values": 1500, "precision": "bfp16", "layers": range(1, 8), "streams": STREAMS},
     "paging": {
         "band_values": 1500,
@@ -34,13 +34,13 @@ OPTIONS = {
         "paged": 4,
         "precision": "bfp16",
         "optimizer": "momentum",
-        "passes": Passes(2, splits_backward=True),
+        "passes": PassSchedule(2, splits_backward=True),
     },
     "all paged": {
         "band_values": 1200,
         "state_in_dram": True,
         "paged": 99,
-        "passes": Passes(2, recomputes=True),
+        "passes": PassSchedule(2, recomputes=True),
     },
 }
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients
@@ -176,13 +177,13 @@ def random_case(seed, tmp_path, precision="fp32"):
 
 def assert_matches_autograd(seed, tmp_path, run):
     plan, module, x = random_case(seed, tmp_path)
-    for program in plan._design.programs:
+    for program in design_of(plan).programs:
         verify_like(program)
-    loss, outputs = plan._design.network.recipe.loss, module(*x).detach()
+    loss, outputs = design_of(plan).network.recipe.loss, module(*x).detach()
     y = torch.randn(outputs.shape) if loss == "mse" else torch.randint(5, outputs.shape[:-1])
     with run(plan) as pipeline:
         value, gradients = pipeline_gradients(pipeline, plan, x, y)
-        names = plan._design.network.graph.inputs
+        names = design_of(plan).network.graph.inputs
         predicted = pipeline.predict({name: t.numpy() for name, t in zip(names, x, strict=True)})
     expected_value, expected = autograd(module, x, y, len(y), loss)
     assert value == pytest.approx(expected_value, rel=1e-4)
@@ -202,5 +203,5 @@ def test_fp32_kernels_match_autograd(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(2000, 2003))
 def test_bfp16_kernels_verify(seed, tmp_path):
-    result = verify(random_case(seed, tmp_path, "bfp16")[0]._design)
+    result = verify(design_of(random_case(seed, tmp_path, "bfp16")[0]))
     assert result.ok, result

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify.verify import verify
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
@@ -86,7 +87,7 @@ def random_case(seed, tmp_path, precision="fp32"):
 
 def assert_matches_autograd(seed, tmp_path, run):
     plan, module, (x, y), samples, loss = random_case(seed, tmp_path)
-    for program in plan._design.programs:
+    for program in design_of(plan).programs:
         verify_like(program)
     with run(plan) as pipeline:
         value, gradients = pipeline_gradients(pipeline, plan, x, y)
@@ -107,5 +108,5 @@ def test_fp32_kernels_match_autograd(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(200, 206))
 def test_bfp16_kernels_verify(seed, tmp_path):
-    result = verify(random_case(seed, tmp_path, "bfp16")[0]._design)
+    result = verify(design_of(random_case(seed, tmp_path, "bfp16")[0]))
     assert result.ok, result

@@ -7,7 +7,7 @@ import pytest
 
 from bapipe_hls._cluster.catalogue import known_boards
 from bapipe_hls._fpga.isa import Unit
-from bapipe_hls._fpga.shape import EngineShape, Extras
+from bapipe_hls._fpga.shape import EngineFeatures, EngineShape
 from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.engine import breakdown, logic_of
 from bapipe_hls._fpga.units.memories import bank_depth, bram18_blocks, geometry, uram_blocks
@@ -113,9 +113,9 @@ def test_flip_flops_never_run_out_first():
     words, both, fitting = (1, 2, 3, 4), (False, True), 0
     for bfp, n, p, q, v, fabric in product(both, (4, 8, 16, 32), words, words, (1, 2, 4), both):
         shape = EngineShape(BFP16 if bfp else FP32, n, p * n, q * n, v * n, 4, fabric)
-        for extras in (Extras(), Extras(tuple(NARROW_OPS), tuple(Unit))):
-            dsp, lut = logic_of(shape, extras)
-            flip_flops = sum(cost.ff for cost in breakdown(shape, extras).values())
+        for features in (EngineFeatures(), EngineFeatures(tuple(NARROW_OPS), tuple(Unit))):
+            dsp, lut = logic_of(shape, features)
+            flip_flops = sum(cost.ff for cost in breakdown(shape, features).values())
             caps = [cap for budget, cap in regions if dsp <= budget.dsp and lut <= budget.lut]
             fitting += len(caps)
             assert all(flip_flops <= cap for cap in caps), shape
@@ -125,7 +125,8 @@ def test_flip_flops_never_run_out_first():
 @pytest.mark.parametrize(("number_format", "adders"), [(BFP16, 8 * 24 // 4), (FP32, 8 * 24)])
 def test_fabric_adders_trade_dsps_for_luts(number_format, adders):
     plain, fabric = (
-        logic_of(EngineShape(number_format, 4, 8, 24, 16, 4, choice), Extras()) for choice in (0, 2)
+        logic_of(EngineShape(number_format, 4, 8, 24, 16, 4, choice), EngineFeatures())
+        for choice in (0, 2)
     )
     assert plain.dsp - fabric.dsp == 2 * (adders + 16)
     assert fabric.lut > plain.lut
@@ -142,7 +143,7 @@ def test_memory_comes_in_whole_blocks(depth, width, bram18, uram):
 def test_bank_depths():
     shape = EngineShape(BFP16, 8, 24, 8, 8, 4)
     assert shape.banks("tensors") == 4
-    form = geometry(shape, "tensors", Extras())
+    form = geometry(shape, "tensors", EngineFeatures())
     depths = [bank_depth(form, 32 * words, "bram") for words in (0, 1, 512, 513)]
     assert depths == [0, 16, 512, 1024]
     assert bank_depth(form, 32 * 9000, "uram") == 3 * 4096

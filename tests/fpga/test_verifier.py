@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from bapipe_hls._fpga.layout import BandSlot
-from bapipe_hls._fpga.passes.routines import Passes
+from bapipe_hls._fpga.stage import PassSchedule
 from bapipe_hls._fpga.tasks import Block
 from bapipe_hls._fpga.verifier import verify_result
 from bapipe_hls._frontend.importer import import_graph
@@ -26,8 +26,8 @@ def compiled(tmp_path_factory):
     graph = import_graph(models.export(module, (4, 16, 16), path), {})
     dram = {"band_values": 2048, "state_in_dram": True, "paged": 1, "precision": "bfp16"}
     return {
-        "chip": verified_passes(graph, passes=Passes(2)),
-        "dram": verified_passes(graph, passes=Passes(2), **dram),
+        "chip": verified_passes(graph, passes=PassSchedule(2)),
+        "dram": verified_passes(graph, passes=PassSchedule(2), **dram),
     }
 
 
@@ -152,7 +152,7 @@ def a_relu_on_everything(stage):
 
 @fault("dram", "page_weights", "works on a parameter in DRAM")
 def a_master_in_place_of_its_copy(stage):
-    masters = {copy: master for master, copy in stage.pager.resident.items()}
+    masters = {copy: master for master, copy in stage.paging.resident.items()}
 
     def access(x):
         return x.over(masters.get(x.buffer, x.buffer))
@@ -233,7 +233,7 @@ def a_stash_in_the_next(layout):
 
 @fault("chip", "assign_addresses", "a stash for each micro-batch in flight")
 def too_few_stashes(layout):
-    return replace(layout, passes=Passes(3))
+    return replace(layout, passes=PassSchedule(3))
 
 
 @fault("chip", "assign_addresses", "overlap in the state memory")

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bapipe_hls as bp
 from bapipe_hls._from_torch import proof
+from bapipe_hls._planner.plan import contents_of
 from support.autograd import assert_match
 from support.designs import even_cuts, forced_plan
 from support.graphs import run_onnxruntime
@@ -316,7 +317,7 @@ def test_the_module_its_gradients_and_the_generators_are_left_as_they_were():
 def test_dropout_between_an_lstms_layers_is_kept():
     lstm = nn.LSTM(3, 4, 3, batch_first=True, dropout=0.25, bidirectional=True)
     model = bp.from_torch(Function(lambda m, x: m.lstm(x)[0], lstm=lstm), torch.randn(2, 4, 3))
-    layers = forced_plan(model, 2, 2)._graph.layers
+    layers = contents_of(forced_plan(model, 2, 2)).graph.layers
     assert [x.operation.ratio for x in layers if x.op_type == "Dropout"] == [0.25, 0.25]
 
 

@@ -9,6 +9,7 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.inspection import inspect
+from bapipe_hls._planner.plan import contents_of
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import forced_plan, interpreted
@@ -40,7 +41,7 @@ def test_masks_follow_the_weights(exporter, tmp_path):
     moved = {name: normal(*getattr(module, name).shape) for name in "abc"}
     module.load_state_dict({k: torch.from_numpy(v) for k, v in moved.items()}, strict=False)
     with interpreted(plan) as pipeline:
-        pipeline.load(plan._graph.values() | moved)
+        pipeline.load(contents_of(plan).graph.values() | moved)
         assert_match(pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 2)[1])
 
 

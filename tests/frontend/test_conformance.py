@@ -16,6 +16,7 @@ import bapipe_hls as bp
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._frontend.readers import registry
+from bapipe_hls._planner.plan import design_of
 from support.autograd import assert_match
 from support.designs import checked, forced_plan, interpreted
 from support.graphs import ints, node
@@ -172,7 +173,9 @@ def test_cases_pass_in_kernels(number, cases, tmp_path):
     for group in groups(cases[0])[number]:
         model, data = merged(group, tmp_path / "m.onnx")
         plan = forced_plan(model, 1, 1, loss="mse", batchnorm="frozen", lanes=(4, 8)[number % 2])
-        data = {name: data[name].astype(np.float32) for name in plan._design.network.graph.inputs}
+        data = {
+            name: data[name].astype(np.float32) for name in design_of(plan).network.graph.inputs
+        }
         with checked(plan) as kernels, interpreted(plan, exact=False) as reference:
             output = kernels.predict(data).reshape(1, -1)
             batch = Batch(data, output + np.cos(np.arange(output.size), dtype=np.float32))

@@ -8,6 +8,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.saving import trained_proto, write_model
+from bapipe_hls._planner.plan import contents_of
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import forced_plan, interpreted
@@ -109,7 +110,7 @@ def test_a_trailing_softmax_is_applied_once_and_kept_in_predictions(last, tmp_pa
     assert_trains_like(body, (2, 3, 3), model)
     x = normal(4, 2, 3, 3)
     with interpreted(forced_plan(model, 2, 2)) as pipeline:
-        prediction = pipeline.predict(dict.fromkeys(pipeline._ports.prediction_inputs, x))
+        prediction = pipeline.predict(dict.fromkeys(pipeline.manifest.ports.prediction_inputs, x))
     assert_match({"y": prediction}, {"y": run_onnxruntime(model.path, x)})
 
 
@@ -145,7 +146,7 @@ def test_a_squeeze_that_the_legacy_exporter_wraps_in_an_if(tmp_path):
     )
     options = EXPORTERS["legacy, open batch"] | {"dynamic_axes": {"x": {0: "n", 2: "length"}}}
     model = models.export(module, (2, 3), tmp_path / "m.onnx", **options)
-    assert "If" in {node.op_type for node in model._proto.graph.node}
+    assert "If" in {node.op_type for node in onnx.load(model.path).graph.node}
     assert_trains_like(module, (2, 3), model, input_shapes={"x": (2, 3)})
 
 
@@ -159,7 +160,9 @@ def test_a_squeeze_that_the_legacy_exporter_wraps_in_an_if(tmp_path):
 def test_the_samples_of_several_inputs_are_found(body, shapes, axes, tmp_path):
     module = models.Function(body, lstm=nn.LSTM(3, 3, num_layers=2))
     model = models.export(module, tuple(map(torch.randn, shapes)), tmp_path / "m.onnx")
-    assert [port.batch_axis for port in forced_plan(model, 3, 3)._graph.inputs.values()] == axes
+    assert [
+        port.batch_axis for port in contents_of(forced_plan(model, 3, 3)).graph.inputs.values()
+    ] == axes
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -35,7 +35,7 @@ def test_deleted_biases_of_zeros_are_restored_trained_and_saved(tmp_path):
     )
     nn.init.zeros_(module[0].bias), nn.init.zeros_(module[3].bias)
     model = exported(module, (2, 3), tmp_path, DYNAMO)
-    assert not any("bias" in tensor.name for tensor in model._proto.graph.initializer)
+    assert not any("bias" in tensor.name for tensor in onnx.load(model.path).graph.initializer)
     plan, (x, y) = forced_plan(model, 4, 2), random_data(module, (2, 3), 4)
     assert plan.warnings == ()
     with interpreted(plan) as pipeline:
@@ -63,7 +63,7 @@ def test_merged_norms_are_untied_and_saved_apart(options, tmp_path):
 
     module = models.seeded(build)
     model = exported(module, (6,), tmp_path, options)
-    assert len(model._proto.graph.initializer) == 10
+    assert len(onnx.load(model.path).graph.initializer) == 10
     plan, (x, y) = forced_plan(model, 32, 16, cuts=[5]), random_data(module, (6,), 32)
     assert plan.warnings == ()
     with interpreted(plan) as pipeline:
@@ -114,7 +114,7 @@ def tied_head():
 def test_a_tie_that_became_a_transposed_copy_is_tied_again(options, tmp_path):
     module, x = models.seeded(tied_head), torch.randint(200, (4, 5))
     model = exported(module, (x,), tmp_path, options)
-    name, copy = (tensor.name for tensor in model._proto.graph.initializer)
+    name, copy = (tensor.name for tensor in onnx.load(model.path).graph.initializer)
     plan = forced_plan(model, 4, 2, cuts=[1])
     assert (inspected(model).tied, len(plan.warnings)) == ([name], options is LEGACY)
     with interpreted(plan) as pipeline:

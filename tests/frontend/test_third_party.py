@@ -9,6 +9,7 @@ import torch
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.inspection import inspect
+from bapipe_hls._planner.plan import design_of
 from support.autograd import assert_match, autograd
 from support.graphs import run_onnxruntime
 from support.onnx_in_torch import OnnxModule
@@ -30,7 +31,7 @@ def test_it_trains_over_two_boards(name, shared_onnx, tmp_path):
     path, (loss, samples) = shared_onnx / f"{name}.onnx", WORKING[name]
     options = {"stages": 2, "micro_batches": 2, "precision": "fp32", "optimizer": "sgd"}
     plan = bp.plan(bp.load(path), "2xu250", batch=2 * samples, loss=loss, **options)
-    (port,) = plan._design.network.graph.inputs.values()
+    (port,) = design_of(plan).network.graph.inputs.values()
     # With seed 0, one input of a Clip in tiny_ic is 1e-7 from its corner, and rounds past it.
     torch.manual_seed(int(name == "tiny_ic"))
     x = torch.rand(plan.batch, *port.data_shape)
@@ -46,7 +47,7 @@ def test_it_trains_over_two_boards(name, shared_onnx, tmp_path):
         after = trainer.predict(x)
     with bp.Trainer(plan, lr=0) as trainer:  # plain SGD leaves the gradients in place
         trainer.step(x, y)
-        assert_match(trainer._pipeline.gradients(), reference.by_onnx_name(gradients))
+        assert_match(trainer._run.backend.gradients(), reference.by_onnx_name(gradients))
     assert not np.array_equal(after, outputs)
     assert_match({"y": run_onnxruntime(tmp_path / "trained.onnx", x)}, {"y": after}, 1e-5)
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
-from bapipe_hls._planner.gpu.profile import Node, Overheads, Profile, Seconds
+from bapipe_hls._planner.gpu_model.cost_model import GpuCostModel
+from bapipe_hls._planner.gpu_model.profile import Node, Overheads, Profile, Seconds
 from bapipe_hls._planner.plan import design_of
-from bapipe_hls._planner.profiled import GpuCostModel
 from bapipe_hls._planner.search.cuts import Configuration, Partitioner, least_step_seconds
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.placement import Placement
@@ -49,7 +49,7 @@ def test_on_fpgas_the_estimates_stay_within_their_bounds(options, lenet):
         assert sizes["tensors"][where] <= 1.1 * program.sizes["tensors"] + 512
         streams = any(program.layout.streams)
         cycles = costs.cycles(stage.shape, program.paces.dram, streams, stage.recomputes)[where]
-        error = 0.25 if costs.extras.uses_dram else 0.1
+        error = 0.25 if costs.features.uses_dram else 0.1
         assert 4 * cycles == pytest.approx(program.step_cycles(4), rel=error)
 
 

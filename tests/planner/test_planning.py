@@ -9,10 +9,10 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import known_boards
-from bapipe_hls._fpga.shape import Extras
-from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.design import Design
+from bapipe_hls._fpga.shape import EngineFeatures
+from bapipe_hls._planner.execution import Stage
 from bapipe_hls._planner.fpga_model import range_costs
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.fpga_model.engines import shapes_for
 from bapipe_hls._planner.partition import partition
 from bapipe_hls._planner.plan import design_of
@@ -72,9 +72,11 @@ def test_the_chosen_cut_and_shapes_are_hard_to_beat(lenet):
     )
     workers, layers = [stage.worker for stage in chosen.stages], len(chosen.network.graph.layers)
     lanes = chosen.network.lanes
-    shapes = shapes_for(workers[0], chosen.recipe.number_format, lanes, Extras(), lanes)[::4]
+    shapes = shapes_for(workers[0], chosen.recipe.number_format, lanes, EngineFeatures(), lanes)[
+        ::4
+    ]
     rivals = [
-        Design(
+        FpgaDesign(
             chosen.cluster,
             chosen.schedule,
             (Stage(workers[0], range(cut), shape), Stage(workers[1], range(cut, layers), shape)),

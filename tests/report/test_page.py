@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import bapipe_hls as bp
 from bapipe_hls._cli.main import app
-from bapipe_hls._planner.breakdown import dsp_shares
+from bapipe_hls._planner.fpga_model.breakdown import dsp_shares
 from bapipe_hls._planner.plan import contents_of, design_of
 from bapipe_hls._report.timeline import lay_out
 from bapipe_hls._schedules.simulator import Event
@@ -126,7 +126,7 @@ def test_resources_and_rivals_are_the_plans(browser, small, tmp_path):
     show(browser, small, tmp_path)
     meters, bars = (browser.execute_script(BOXES, x) for x in (".meter", ".meter span"))
     for index, stage in enumerate(bp.simulate(small).stages):
-        budget = contents_of(small).execution.stages[index].site.budget
+        budget = contents_of(small).execution.stages[index].worker.budget
         assert f"{stage.lut:,} of {budget.lut:,}" in find(browser, "#resources tr")[index + 1].text
         share = bars[5 * index]["width"] / meters[5 * index]["width"]
         assert share == pytest.approx(stage.dsp / budget.dsp, abs=0.01)
@@ -203,9 +203,9 @@ def test_a_short_batch_may_leave_a_replica_idle(browser, mlp_file, tmp_path):
 def test_recomputing_is_not_useful_and_a_float_cell_has_five_dsps(mlp_file):
     for schedule in ("1f1b-so", "gpipe"):
         design = design_of(forced_plan(bp.load(mlp_file), 4, 2, schedule=schedule))
-        shares, site = dsp_shares(design), design.stages[0].site
-        dsps = sum(x.budget.dsp for x in design.cluster.sites)
-        useful = shares["useful"] * dsps * design.step_seconds * site.hertz
+        shares, worker = dsp_shares(design), design.stages[0].worker
+        dsps = sum(x.budget.dsp for x in design.cluster.workers)
+        useful = shares["useful"] * dsps * design.step_seconds * worker.hertz
         assert useful == pytest.approx(5 * 4 * (2 * 6 * 5 + 3 * 5 * 3))
         assert ("recomputation" in shares) == (schedule == "gpipe")
 

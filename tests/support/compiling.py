@@ -37,6 +37,6 @@ def verify_like(program):
         layers=stage.layers,
         passes=stage.passes,
         streams=stage.streams,
-        paged=len(stage.pager.paged),
+        paged=len(stage.paging.paged),
     )
     return verified(steps)

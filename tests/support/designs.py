@@ -8,14 +8,14 @@ from bapipe_hls._backends.emulator.devices import CheckedDevice, connected
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._codegen.sources import kernel_sources
-from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._executor.reference import reference_devices
 from bapipe_hls._fpga.compile import compile_network
 from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._graph import rewrites
-from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import Stage
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.plan import Plan, design_of
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.registry import schedule_named
@@ -72,7 +72,7 @@ def forced_plan(
         )
         for i, worker in enumerate(workers)
     )
-    return Plan(model, graph, Design(devices, schedule_named(schedule).name, stages, network))
+    return Plan(model, graph, FpgaDesign(devices, schedule_named(schedule).name, stages, network))
 
 
 def sources_of(plan):
@@ -85,7 +85,7 @@ def interpreted(plan, exact=True):
     design = design_of(plan)
     manifest = manifest_of(design, sources_of(plan))
     devices = reference_devices(design.programs, manifest, exact)
-    with closing(Pipeline(manifest, devices)) as pipeline:
+    with closing(KernelBackend(manifest, devices)) as pipeline:
         pipeline.load(design.network.graph.values())
         yield pipeline
 
@@ -96,7 +96,7 @@ def checked(plan):
     kernels = sources_of(plan)
     manifest = manifest_of(design_of(plan), kernels)
     devices = connected(CheckedDevice, manifest, build_all(kernels, checked=True))
-    with closing(Pipeline(manifest, devices)) as pipeline:
+    with closing(KernelBackend(manifest, devices)) as pipeline:
         pipeline.load(design_of(plan).network.graph.values())
         yield pipeline
     for device, stage in zip(devices, manifest.stages, strict=True):

@@ -69,11 +69,11 @@ class Run:
         return errors
 
 
-def edit_plan(source, target, sites=((0, 0), (1, 0)), **changes):
-    """`sites` gives each stage a board and a region."""
+def edit_plan(source, target, workers=((0, 0), (1, 0)), **changes):
+    """`workers` gives each stage a board and a region."""
     plan = json.loads(source.read_text()) | changes
     plan["model"]["path"] = str(source.parent / plan["model"]["path"])
-    for stage, (board, region) in zip(plan["stages"], sites, strict=True):
+    for stage, (board, region) in zip(plan["stages"], workers, strict=True):
         stage |= {"board": board, "region": region}
     target.write_text(json.dumps(plan))
     return target

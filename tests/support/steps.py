@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import bapipe_hls as bp
 from bapipe_hls._codegen.manifest import manifest_of
-from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._executor.reference import reference_devices
 from bapipe_hls._planner.plan import design_of
 from bapipe_hls._training.backends import BACKENDS
@@ -24,7 +24,9 @@ RATE = 0.5
 
 def _open_reference(plan, _):
     manifest = manifest_of(design_of(plan), sources_of(plan))
-    return Pipeline(manifest, reference_devices(design_of(plan).programs, manifest, exact=False))
+    return KernelBackend(
+        manifest, reference_devices(design_of(plan).programs, manifest, exact=False)
+    )
 
 
 def reference_trainer(plan, **options):

@@ -15,11 +15,11 @@ from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.backend import Options
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.gpu.measured import with_measurements
-from bapipe_hls._planner.gpu.roofline import estimated
+from bapipe_hls._planner.execution import Stage
+from bapipe_hls._planner.gpu_model.cost_model import GpuDesign
+from bapipe_hls._planner.gpu_model.measured import with_measurements
+from bapipe_hls._planner.gpu_model.roofline import estimated
 from bapipe_hls._planner.plan import Plan, contents_of
-from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.registry import schedule_named
@@ -73,13 +73,13 @@ def torch_plan(
     order_of_passes = schedule_named(schedule)
     always = order_of_passes.recomputes == "always"
     stages = [
-        Stage(site, ranges[0], share=shares[i])
+        Stage(worker, ranges[0], share=shares[i])
         if shares
-        else Stage(site, ranges[i], recomputes=always or i in recomputes)
-        for i, site in enumerate(cluster.sites)
+        else Stage(worker, ranges[i], recomputes=always or i in recomputes)
+        for i, worker in enumerate(cluster.workers)
     ]
     return Plan(
-        model, graph, ProfiledDesign(cluster, order_of_passes.name, tuple(stages), profile, recipe)
+        model, graph, GpuDesign(cluster, order_of_passes.name, tuple(stages), profile, recipe)
     )
 
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 import bapipe_hls as bp
-from bapipe_hls._executor.pipeline import Pipeline
+from bapipe_hls._executor.kernel_backend import KernelBackend
 from bapipe_hls._executor.stage_threads import StageThreads
 from bapipe_hls._training import autosave
 from bapipe_hls._training.checkpoint import Counts, read_checkpoint
@@ -59,7 +59,7 @@ def assert_kept(folder, tmp_path):
 
 def at_update(number, fault):
     """For the fork: `fault(pipeline)` comes before that update."""
-    real = Pipeline.step_optimizer
+    real = KernelBackend.step_optimizer
 
     def update(self, lr, weight_decay, step):
         lr = (fault(self) or lr) if step == number else lr
@@ -67,7 +67,7 @@ def at_update(number, fault):
 
     def prepare():
         autosave.FREE_SNAPSHOT_SECONDS = 1e9  # The machine may be busy.
-        Pipeline.step_optimizer = update
+        KernelBackend.step_optimizer = update
 
     return prepare
 

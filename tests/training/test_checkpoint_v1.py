@@ -1,7 +1,7 @@
 """Checkpoints of version 1 resume, though the importer now chooses other tensors to train.
 
 Each folder of version_1/models has a model, and what release 96d7340 made of it: the checkpoint
-after three steps of Adam on the folder's data, and the prediction at that point.
+after three steps of Adam, and in most the data and the prediction at that point.
 """
 
 import warnings
@@ -124,7 +124,19 @@ def test_copies_that_are_now_tied_go_on_from_their_mean(tmp_path):
     np.testing.assert_equal(new, old)
 
 
-def test_they_stay_apart_on_the_file_that_the_release_saved():
+def test_a_transposed_copy_that_is_now_tied_enters_the_mean(tmp_path):
+    folder = MODELS / "tied_head"
+    with opened(folder / "model.onnx") as trainer:
+        (notice,) = resume(trainer, folder)
+        trainer.save_checkpoint(tmp_path)
+    assert "several copies of '0.weight'" in notice
+    old = tensors(folder)
+    for key, found in tensors(tmp_path).items():
+        (copy,) = (x for name, x in old.items() if name.startswith(key.replace("0.weight", "onnx")))
+        np.testing.assert_array_equal(found, (old[key] + copy.T) / 2)
+
+
+def test_copies_stay_apart_on_the_file_that_the_release_saved():
     x, _, prediction = data("folded_twice")
     with opened(MODELS / "folded_twice" / "trained.onnx") as trainer:
         assert resume(trainer, MODELS / "folded_twice") == []

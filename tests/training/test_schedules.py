@@ -73,8 +73,8 @@ def test_scans_lookups_and_dropout_survive_recomputation_and_deferral(name, sche
 def test_recomputation_saves_memory_and_replicas_verify(tmp_path):
     model = models.export(models.seeded(network), SHAPE, tmp_path / "m.onnx")
     plain, frugal = (
-        forced_plan(model, 12, 2, [8, 9, 10], recomputes=again)
-        ._design.kernels[0]
+        design_of(forced_plan(model, 12, 2, [8, 9, 10], recomputes=again))
+        .kernels[0]
         .program.sizes["tensors"]
         for again in ([], [0])
     )

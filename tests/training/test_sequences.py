@@ -106,5 +106,5 @@ def test_an_lstm_whose_weights_and_scores_lie_in_dram_matches_autograd(tmp_path)
     model = models.export(module, task(2)[0], tmp_path / "m.onnx")
     options = {"band_values": 384, "state_in_dram": True, "paged": 99}
     plan = forced_plan(model, 4, 2, **options)
-    assert len(design_of(plan).programs[0].layout.pager.paged) > 4
+    assert len(design_of(plan).programs[0].layout.paging.paged) > 4
     assert_matches_autograd(module, plan, task, checked)

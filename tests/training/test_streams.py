@@ -73,7 +73,7 @@ def test_each_schedule_matches_autograd_and_the_cycle_model(schedule, resnet, bo
 def test_the_planner_gives_each_region_a_stage_that_verifies(resnet, board, tmp_path):
     options = {"batch": BATCH, "micro_batches": BATCH // SAMPLES, "schedule": "1f1b-as"}
     plan = bp.plan(resnet[1], board, stages=STAGES, **options)
-    assert [x.site.region for x in design_of(plan).stages] == [0, 1, 2]
+    assert [x.worker.region for x in design_of(plan).stages] == [0, 1, 2]
     result = verify(design_of(plan))
     assert result.ok, result
     assert all(x.counted_cycles == x.predicted_cycles for x in result.stages)

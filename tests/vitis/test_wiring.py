@@ -14,18 +14,18 @@ from bapipe_host.manifest import Receiver
 BOARDS = known_boards()
 
 
-def chain(board, sites, cabled=True, micro_batches=4):
-    """The wirings, and the lines of their files. `sites` has each stage's board and region."""
+def chain(board, workers, cabled=True, micro_batches=4):
+    """The wirings, and the lines of their files. `workers` has each stage's board and region."""
     stages = [
         SimpleNamespace(kernel=f"stage_{i}", digest="", board=at, region=region, receivers=[])
-        for i, (at, region) in enumerate(sites)
+        for i, (at, region) in enumerate(workers)
     ]
     for i, (near, far) in enumerate(pairwise(stages)):
         if cabled or near.board == far.board:
             near.receivers.append(Receiver(f"stage_{i}_gradients", i + 1, 0, 0, {"backward": 4}))
             far.receivers.append(Receiver(f"stage_{i + 1}_activations", i, 0, 0, {"forward": 4}))
     manifest = SimpleNamespace(stages=stages, micro_batches=micro_batches)
-    wirings = wire(manifest, [board] * len(sites))
+    wirings = wire(manifest, [board] * len(workers))
     files = {k: x for wiring in wirings for k, x in board_scripts(wiring, [], manifest).items()}
     return wirings, {name: content.decode().splitlines() for name, content in files.items()}
 

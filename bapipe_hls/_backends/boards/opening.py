@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._executor.stage_threads import stage_name
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_host.manifest import Manifest, StageManifest
 from bapipe_host.stage import DeviceError
 from bapipe_host.xrt_api import emulation_mode
@@ -17,10 +17,10 @@ _SIMULATOR_SLOWDOWN = 1e6  # Vitis's hw_emu runs some hundreds of cycles in a se
 _BACKENDS = {"vitis": "xrt", "vivado": "pynq"}
 
 
-def time_limit(design: Design, manifest: Manifest) -> float:
+def time_limit(design: FpgaDesign, manifest: Manifest) -> float:
     """The seconds that one action may take. Over stream links it may wait for most of a step."""
     actions = [
-        (action, stage.site.hertz)
+        (action, stage.worker.hertz)
         for stage, own in zip(design.stages, manifest.stages, strict=True)
         for action in own.actions
     ]
@@ -30,10 +30,10 @@ def time_limit(design: Design, manifest: Manifest) -> float:
     return _LEAST_SECONDS + margin * modelled + largest / _SLOWEST_LINK_BYTES_PER_SECOND
 
 
-def hardware_backend(design: Design, manifest: Manifest) -> str:
+def hardware_backend(design: FpgaDesign, manifest: Manifest) -> str:
     """The name of the backend that can drive the plan's boards."""
     design.check_allocatable()
-    names = {_BACKENDS[stage.site.board.flow] for stage in design.stages}
+    names = {_BACKENDS[stage.worker.board.flow] for stage in design.stages}
     shares = len({stage.board for stage in manifest.stages}) < len(manifest.stages)
     streams = any(stage.receivers for stage in manifest.stages)
     if len(names) > 1 or (names == {"pynq"} and (shares or streams)):
@@ -44,7 +44,7 @@ def hardware_backend(design: Design, manifest: Manifest) -> str:
     return names.pop()
 
 
-def check_backend(design: Design, manifest: Manifest, name: str) -> None:
+def check_backend(design: FpgaDesign, manifest: Manifest, name: str) -> None:
     if (needed := hardware_backend(design, manifest)) != name:
         raise InputError(f"This plan is for {design.cluster}, which needs --backend {needed}.")
 

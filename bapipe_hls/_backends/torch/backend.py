@@ -71,7 +71,9 @@ class TorchBackend:
         self._loaded: Tensors = {}
         self.ranks = open_ranks(len(self._names))
         fpgas = execution.cluster.has_fpgas  # a plan for FPGAs takes GPUs if there are enough
-        wanted = [None if fpgas else stage.site.device.name != "cpu" for stage in execution.stages]
+        wanted = [
+            None if fpgas else stage.worker.device.name != "cpu" for stage in execution.stages
+        ]
         try:
             on_gpus = choose_gpus(self.ranks, self._names, wanted)
             make = partial(Worker, spec=spec, ties=self._ties, on_gpus=on_gpus, trace=options.trace)

@@ -10,8 +10,8 @@ from torch._C._distributed_c10d import GradBucket  # as `distributed` has it, bu
 from torch.nn.parallel import DistributedDataParallel
 
 from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.run_module import RunModule
 from bapipe_hls._backends.torch.spec import PlanSpec
-from bapipe_hls._backends.torch.stage import RunModule
 from bapipe_hls._graph.weights import Weight
 from bapipe_hls._schedules.placement import Placement
 

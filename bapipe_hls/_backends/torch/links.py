@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, distributed
 
 from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.run_module import Tensors
 from bapipe_hls._backends.torch.spec import Activation, PlanSpec
-from bapipe_hls._backends.torch.stage import Tensors
 from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_hls._schedules.actions import PASS_OF, TRANSFERS, Action, Edge, Kind
 from bapipe_hls._schedules.validator import group_of

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from bapipe_hls._backends.torch.layers.call import Mode
-from bapipe_hls._backends.torch.stage import RunModule, Tensors
+from bapipe_hls._backends.torch.layers.context import Mode
+from bapipe_hls._backends.torch.run_module import RunModule, Tensors
 from bapipe_hls._backends.torch.state import nan_flag
 from bapipe_hls._backends.torch.weight_gradients import DeferredProduct, InPlaceLinear
 from bapipe_hls._schedules.actions import Action, Kind, micro_batches_of

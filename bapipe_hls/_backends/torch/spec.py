@@ -15,7 +15,7 @@ from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._ir.rules.norms import check_statistics
 from bapipe_hls._ir.store import literal
-from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
@@ -146,7 +146,7 @@ class PlanSpec:
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
-def plan_spec(graph: Graph, execution: Arrangement, autocast: bool) -> PlanSpec:
+def plan_spec(graph: Graph, execution: ExecutionPlan, autocast: bool) -> PlanSpec:
     """`graph` is as it was imported. The plan may split its layers and reorder them."""
     graph = rewrites.split(graph, execution.splits)
     positions = {layer.name: position for position, layer in enumerate(graph.layers)}

@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from bapipe_hls._backends.torch.stage import RunModule, fill
+from bapipe_hls._backends.torch.run_module import RunModule, fill
 from bapipe_hls._recipe.registry import OPTIMIZERS
 from bapipe_host.packing import Array
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from bapipe_hls._backends.torch.collectives import Replicas, TiedGradient, tied_statistics
 from bapipe_hls._backends.torch.copies import Ties
-from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.layers.context import Mode
 from bapipe_hls._backends.torch.links import Links
 from bapipe_hls._backends.torch.passes import Passes, StageBatch, Tape
 from bapipe_hls._backends.torch.profiling.gauges import Clock
 from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.run_module import RunModule, Tensors
 from bapipe_hls._backends.torch.spec import PlanSpec
-from bapipe_hls._backends.torch.stage import RunModule, Tensors
 from bapipe_hls._backends.torch.state import State, any_non_finite, nan_flag, quick_nan_flag
 from bapipe_hls._executor.executor import Executor, Pending, truncated
 from bapipe_hls._graph.weights import Weight

@@ -224,7 +224,7 @@ def _show_stage(index: int, stage: "StageFigures", is_replica: bool) -> None:
 
 
 def _show_runners_up(figures: "PlanFigures") -> None:
-    from bapipe_hls._planner.runners_up import ONE_STAGE
+    from bapipe_hls._planner.search.runners_up import ONE_STAGE
 
     if any(x.name not in (DATA_PARALLEL, ONE_STAGE) for x in figures.runners_up):
         if len(figures.stages) == 1:

@@ -12,7 +12,7 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output
 
 if TYPE_CHECKING:
-    from bapipe_hls._planner.gpu.measured import Measurements
+    from bapipe_hls._planner.gpu_model.measured import Measurements
 
 _CLUSTER = "Such as 2xcpu: a process for each, and the links between. Default: this device."
 _LONGEST_SECONDS = 86_400
@@ -43,8 +43,8 @@ def profile(
     """
     from bapipe_hls._cluster.cluster_spec import parse_cluster
     from bapipe_hls._executor.peers import own_rank
-    from bapipe_hls._planner.gpu.measured import write_measurements
-    from bapipe_hls._planner.subjects import graph_for
+    from bapipe_hls._planner.gpu_model.measured import write_measurements
+    from bapipe_hls._planner.inputs import graph_for
     from bapipe_hls._recipe.recipe import Recipe
     from bapipe_hls._training.backends import require_torch
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from bapipe_hls._fpga.layout import Arena, BandSlot, ChipMap, Layout
-from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.stage import StageCode
 from bapipe_hls._fpga.tasks import Block, Burst, Task
 from bapipe_hls._ir.primitive import buffers_of
 from bapipe_hls._ir.views import Buffer, Home, round_up
@@ -15,11 +15,11 @@ _SizeOf = Callable[[Buffer], int]
 
 def assign_addresses(stage: StageCode) -> Layout:
     tier, stash = stage.network.tier, stage.stash
-    messages = (x for own in stage.mail.values() for x in (own.from_host, own.inbox, own.out))
+    messages = (x for own in stage.messages.values() for x in (own.from_host, own.inbox, own.out))
     bf16 = tier.bf16.union(*(message.bf16 for message in messages))
 
     # A micro-batch gets either a forward message or one for prediction, and then its gradients.
-    inboxes = {name: stage.mail[name].inbox for name in ("forward", "predict", "backward")}
+    inboxes = {name: stage.messages[name].inbox for name in ("forward", "predict", "backward")}
     gradients = max(inboxes["forward"].size, inboxes["predict"].size)
     end = gradients + inboxes["backward"].size
     starts = {"forward": 0, "predict": 0, "backward": gradients, "end": end}
@@ -59,7 +59,7 @@ def _parameter_addresses(stage: StageCode) -> tuple[dict[str, dict[Buffer, int]]
 
     Lasting copies come first. The windows of every primitive share the room after them.
     """
-    state, paging = stage.state, stage.pager
+    state, paging = stage.state, stage.paging
     addresses: dict[str, dict[Buffer, int]] = {"state": dict(state.on_chip), "weights": {}}
 
     def place(buffers: Iterable[Buffer], starts: Mapping[str, int]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.network import ByLayer, Network
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Home, divisors, round_up
 
 Counts = tuple[int, ...]  # of bands along each loop that may be cut
@@ -33,8 +33,8 @@ class BandError(InputError):
 class _Choice:
     """The ways to cut one primitive."""
 
-    def __init__(self, primitive: Primitive, tier: Tier, lanes: int) -> None:
-        self.primitive, self._lanes, self._extents = primitive, lanes, primitive.turn_extents
+    def __init__(self, primitive: Primitive, tier: DramTier, lanes: int) -> None:
+        self.primitive, self._lanes, self._extents = primitive, lanes, primitive.inner_extents
         self._in_dram = [x for x in (primitive.out, *primitive.inputs) if tier.holds(x.buffer)]
         self._tier = tier
         self.loops = self._outermost() if self._in_dram else []
@@ -181,7 +181,7 @@ def cut_into_bands(network: Network) -> Network:
     )
 
 
-def _banded(layers: ByLayer, tier: Tier, room: int, lanes: int) -> ByLayer:
+def _banded(layers: ByLayer, tier: DramTier, room: int, lanes: int) -> ByLayer:
     choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
     alike = defaultdict(list)
     for choice in (choice for layer in choices for choice in layer if choice.needs_bands):

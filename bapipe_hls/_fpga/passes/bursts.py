@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.passes.chunks import flat_range, move
-from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.stage import StageCode
 from bapipe_hls._fpga.tasks import (
     Band,
     Block,

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.passes.routines import EACH_STEP, StageCode
+from bapipe_hls._fpga.stage import EACH_STEP, StageCode
 from bapipe_hls._fpga.tasks import Block, Task, block_of
 from bapipe_hls._ir.primitive import Access, Bands, Op, Primitive, whole
 from bapipe_hls._ir.views import Buffer, View

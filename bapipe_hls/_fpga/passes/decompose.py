@@ -10,7 +10,7 @@ from bapipe_hls._ir.backward import backward_of
 from bapipe_hls._ir.builder import Builder
 from bapipe_hls._ir.decompose import decompose_layer
 from bapipe_hls._ir.store import StoreBuilder
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._recipe.losses import add_loss
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
@@ -30,7 +30,7 @@ def decompose(
         graph.check_tracking()
     uses_bf16 = recipe.number_format.bf16_in_dram and band_values
     bf16_layers = feature_map_layers(graph) if uses_bf16 else frozenset()
-    tier = Tier(band_values, state_in_dram, bf16_layers, bands_by_sample=batch_statistics)
+    tier = DramTier(band_values, state_in_dram, bf16_layers, bands_by_sample=batch_statistics)
     store, criterion = StoreBuilder(graph, lanes), LOSSES[recipe.loss](graph)
 
     build = Builder(graph, store, tier, samples, training=True, batch_statistics=batch_statistics)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, StageCode
+from bapipe_hls._fpga.stage import LAYER_ROUTINES, StageCode
 from bapipe_hls._fpga.tasks import Band, Block, Phase, Task, band_of, joined, written_band
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._ir.views import Buffer, Home

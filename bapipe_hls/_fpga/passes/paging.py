@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room, chunked, flat_range, move
-from bapipe_hls._fpga.passes.routines import LAYER_ROUTINES, StageCode
+from bapipe_hls._fpga.stage import LAYER_ROUTINES, StageCode
 from bapipe_hls._fpga.tasks import Block, Phase, Task, block_of
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive, whole
@@ -45,9 +45,9 @@ def _with_refreshes(stage: StageCode, name: str) -> Iterator[Block]:
     """A routine that changes parameters ends by making their working and packed copies again."""
     refreshes: list[Primitive] = []
     for master in stage.routines[name].refreshes:
-        if master in stage.pager.resident:
-            refreshes += _filled(stage, stage.pager.resident[master], master)
-        elif master in stage.state.on_chip and stage.pager.is_packed(master):
+        if master in stage.paging.resident:
+            refreshes += _filled(stage, stage.paging.resident[master], master)
+        elif master in stage.state.on_chip and stage.paging.is_packed(master):
             refreshes += _quantised(stage, master, master)
     yield from stage.blocks[name]
     if refreshes:
@@ -58,8 +58,8 @@ def _on_chip(stage: StageCode, primitive: Primitive) -> Iterator[Primitive]:
     """The primitive on copies, between the primitives that page those in and out."""
     network, in_dram, copies = stage.network, stage.state.in_dram, {}
     for master in dict.fromkeys(x.buffer for x in primitive.inputs if x.buffer in in_dram):
-        if master in stage.pager.resident:
-            copies[master] = stage.pager.resident[master]
+        if master in stage.paging.resident:
+            copies[master] = stage.paging.resident[master]
         elif master is not primitive.out.buffer:
             copies[master] = Buffer(master.size, Home.WINDOW, master.tiled)
             yield from _filled(stage, copies[master], master)
@@ -94,7 +94,7 @@ def _through_window(primitive: Primitive, network: Network) -> Iterator[Primitiv
 
 
 def _filled(stage: StageCode, copy: Buffer, master: Buffer) -> Iterator[Primitive]:
-    if stage.pager.is_packed(master):
+    if stage.paging.is_packed(master):
         return _quantised(stage, copy, master)
     return chunked([move("fetch weights", flat_range(copy), flat_range(master))], stage.network)
 

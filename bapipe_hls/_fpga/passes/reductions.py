@@ -12,7 +12,7 @@ from bapipe_hls._fpga.passes.bands import OPERANDS
 from bapipe_hls._fpga.shape import REUSE_DISTANCE
 from bapipe_hls._graph.weights import resized
 from bapipe_hls._ir.primitive import Access, Index, Op, Operand, Primitive, access, along
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import ceil_div, divisors, lane_view
 
 # About what one more instruction costs, in cycles.
@@ -27,7 +27,7 @@ def split_reductions(network: Network) -> Network:
     return network.rewritten(lambda primitive: _split(primitive, network.lanes, network.tier))
 
 
-def _split(primitive: Primitive, lanes: int, tier: Tier) -> list[Primitive]:
+def _split(primitive: Primitive, lanes: int, tier: DramTier) -> list[Primitive]:
     if primitive.shares:
         return _by_sample(primitive, primitive.shares, lanes, tier)
     reduced = primitive.reduced
@@ -66,7 +66,7 @@ def _interleaved(primitive: Primitive, loop: int, ways: int) -> Primitive:
     return primitive.substituted({loop: Index(((loop, ways), (len(extents) - 1, 1)))}, extents)
 
 
-def _samples_in_a_band(primitive: Primitive, tier: Tier) -> int:
+def _samples_in_a_band(primitive: Primitive, tier: DramTier) -> int:
     """About how many whole samples a band holds."""
     samples = primitive.extents[0]
     far = [x.buffer.size for x in primitive.inputs if tier.holds(x.buffer)]
@@ -75,7 +75,7 @@ def _samples_in_a_band(primitive: Primitive, tier: Tier) -> int:
     return min(samples, samples * tier.band_values // (OPERANDS * max(far)))
 
 
-def _by_sample(primitive: Primitive, shares: Access, lanes: int, tier: Tier) -> list[Primitive]:
+def _by_sample(primitive: Primitive, shares: Access, lanes: int, tier: DramTier) -> list[Primitive]:
     """The first part keeps the samples apart too, and the second weights them as it adds them."""
     lane, together = primitive.out.lane_loop, max(1, _samples_in_a_band(primitive, tier))
     assert lane is not None

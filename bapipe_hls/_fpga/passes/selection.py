@@ -9,19 +9,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from bapipe_hls._fpga.isa import Awaits, Place
+from bapipe_hls._fpga.messages import RoutineMessages, Streams, message_of
 from bapipe_hls._fpga.network import ByLayer, Network
-from bapipe_hls._fpga.passes.messages import RoutineMessages, Streams, message_of
-from bapipe_hls._fpga.passes.routines import PASSES, Passes, Routine, Section, StageCode, Stash
-from bapipe_hls._fpga.passes.state import State, choose_paging, place_state
+from bapipe_hls._fpga.stage import (
+    EACH_MICRO_BATCH,
+    PassSchedule,
+    Routine,
+    Section,
+    StageCode,
+    Stash,
+)
+from bapipe_hls._fpga.state import State, choose_paging, place_state
 from bapipe_hls._fpga.tasks import Block, Task, block_of
 from bapipe_hls._ir.primitive import Primitive, buffers_of, copy
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._recipe.registry import OPTIMIZERS
 
 
 def select_stage(
-    network: Network, layers: range, passes: Passes, streams: Streams, paged: int
+    network: Network, layers: range, passes: PassSchedule, streams: Streams, paged: int
 ) -> StageCode:
     """The `paged` smallest of its parameters in DRAM have no lasting copy on chip."""
     routines = _layer_routines(network, layers, passes)
@@ -38,13 +45,15 @@ def select_layers(
     routines = {name: Routine(sections=tuple(own)) for name, own in sections.items()}
     state = place_state(network, list(routines["forward"].buffers))
     layers, paged = range(len(network.graph.layers)), len(state.members) if pages else 0
-    return _stage(network, layers, Passes(1), Streams(), routines, state, paged, Stash((), (), {}))
+    return _stage(
+        network, layers, PassSchedule(1), Streams(), routines, state, paged, Stash((), (), {})
+    )
 
 
 def _stage(
     network: Network,
     layers: range,
-    passes: Passes,
+    passes: PassSchedule,
     streams: Streams,
     routines: Mapping[str, Routine],
     state: State,
@@ -61,7 +70,7 @@ def _stage(
     )
 
 
-def _layer_routines(network: Network, layers: range, passes: Passes) -> dict[str, Routine]:
+def _layer_routines(network: Network, layers: range, passes: PassSchedule) -> dict[str, Routine]:
     first, end = layers.start, layers.stop
     training, prediction = network.training, network.prediction
 
@@ -137,8 +146,8 @@ def _state_routines(network: Network, state: State) -> dict[str, Routine]:
     }
 
 
-def _stash(routines: Mapping[str, Routine], tier: Tier) -> Stash:
-    used = {name: routines[name].buffers for name in PASSES if name in routines}
+def _stash(routines: Mapping[str, Routine], tier: DramTier) -> Stash:
+    used = {name: routines[name].buffers for name in EACH_MICRO_BATCH if name in routines}
     if (again := used.get("recompute")) is not None:
         later = {*used["backward"], *used.get("weights", ())}
         stashed = [b for b in routines["forward"].receives if b in later or b in again]
@@ -154,7 +163,7 @@ def _stash(routines: Mapping[str, Routine], tier: Tier) -> Stash:
 
 
 def _messages(
-    name: str, routine: Routine, streams: Streams, tier: Tier, flag: Buffer
+    name: str, routine: Routine, streams: Streams, tier: DramTier, flag: Buffer
 ) -> RoutineMessages:
     awaits, out = Awaits.NOTHING, Place.HOST
     if name in ("forward", "predict"):

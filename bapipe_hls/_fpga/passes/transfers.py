@@ -8,7 +8,7 @@ from typing import Any
 from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.passes.chunks import chunked, flat_range, move
 from bapipe_hls._fpga.passes.fusion import fused_blocks
-from bapipe_hls._fpga.passes.routines import StageCode
+from bapipe_hls._fpga.stage import StageCode
 from bapipe_hls._fpga.tasks import Block, Task, block_of, covers, written_band
 from bapipe_hls._ir.views import Buffer
 
@@ -18,7 +18,7 @@ def add_transfers(stage: StageCode) -> StageCode:
 
 
 def _with_transfers(stage: StageCode, name: str) -> Iterator[Block]:
-    routine, messages = stage.routines[name], stage.mail[name]
+    routine, messages = stage.routines[name], stage.messages[name]
     # A large tensor that came by a link is read where it lies, in the inbox.
     arriving = {b: x for b, x in messages.inbox.stand_ins.items() if not stage.is_off_chip(b)}
     blocks = _copies(stage, "message", "receive", {**arriving, **messages.from_host.stand_ins})

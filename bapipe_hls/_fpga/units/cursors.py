@@ -30,7 +30,7 @@ class Tracks:
         assert len(edges) <= 2
         self.origins = {track: index.offset for track, index in followed.items()}
         self.limits = {track: size - 1 for track, size in sizes.items()}
-        self.extents = primitive.turn_extents
+        self.extents = primitive.inner_extents
         self._strides = [[0] * len(Track) for _ in primitive.extents]
         for track, index in followed.items():
             for loop, scale in index.terms:

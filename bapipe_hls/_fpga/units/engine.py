@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import Instruction, Unit, entry_count
-from bapipe_hls._fpga.shape import FETCH_DEPTH, EngineShape, Extras
+from bapipe_hls._fpga.shape import FETCH_DEPTH, EngineFeatures, EngineShape
 from bapipe_hls._fpga.units import array, lookup, memories, movers, parts, vector
 from bapipe_hls._fpga.units.parts import Cost, Count, total
 from bapipe_hls._ir.primitive import Op, Primitive
@@ -23,11 +23,13 @@ def lower_primitive(primitive: Primitive, shape: EngineShape) -> Instruction:
             return vector.lower_vector(primitive, shape)
 
 
-def instruction_cycles(instruction: Instruction, shape: EngineShape, extras: Extras) -> int:
+def instruction_cycles(
+    instruction: Instruction, shape: EngineShape, features: EngineFeatures
+) -> int:
     """To fetch it, at one entry a cycle, and then to run it."""
     match instruction.unit:
         case Unit.VECTOR:
-            running = vector.vector_cycles(instruction, extras)
+            running = vector.vector_cycles(instruction, features)
         case Unit.ARRAY:
             running = array.array_cycles(instruction, shape)
         case Unit.LOOKUP:
@@ -52,29 +54,29 @@ class Logic(NamedTuple):
 
 
 @cache
-def logic_of(shape: EngineShape, extras: Extras) -> Logic:
+def logic_of(shape: EngineShape, features: EngineFeatures) -> Logic:
     """Flip-flops are left out: a test shows that DSPs or LUTs always run out first."""
-    dsp, lut, _ = total((1, cost) for cost in breakdown(shape, extras).values())
+    dsp, lut, _ = total((1, cost) for cost in breakdown(shape, features).values())
     return Logic(dsp, lut)
 
 
-def breakdown(shape: EngineShape, extras: Extras) -> dict[str, Cost]:
+def breakdown(shape: EngineShape, features: EngineFeatures) -> dict[str, Cost]:
     """A kernel's estimated logic, by what it is for."""
     return {
         "multipliers": total(array.multiplier_logic(shape)),
         "array's feed": total(array.feed_logic(shape)),
-        "vector unit": total(vector.arithmetic_logic(shape, extras)),
-        "memory ports": total(memories.port_logic(shape, extras)),
-        "control": total(_control_logic(shape, extras)),
-        "DRAM ports": total(movers.dram_port_logic(shape, extras)),
+        "vector unit": total(vector.arithmetic_logic(shape, features)),
+        "memory ports": total(memories.port_logic(shape, features)),
+        "control": total(_control_logic(shape, features)),
+        "DRAM ports": total(movers.dram_port_logic(shape, features)),
     }
 
 
-def _control_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+def _control_logic(shape: EngineShape, features: EngineFeatures) -> Iterator[Count]:
     yield 1, parts.SEQUENCER
     # The reader, the engine and the writer each move their addresses on from band to band.
     yield 3, parts.INTEGER_MULTIPLY
     yield from array.control_logic()
     yield from vector.control_logic()
-    if Unit.LOOKUP in extras.units:
+    if Unit.LOOKUP in features.units:
         yield from lookup.lookup_logic(shape.lanes)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bapipe_hls._fpga.isa import ENTRY_WIDTHS, ActionRow, BurstRow, PhaseRow, Unit, rom_widths
-from bapipe_hls._fpga.shape import EngineShape, Extras
+from bapipe_hls._fpga.shape import EngineFeatures, EngineShape
 from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.parts import Count, scaled_to
 from bapipe_hls._resources import Resources
@@ -30,7 +30,7 @@ BANDS = ("fetched", "spilled")
 _Size = TypeVar("_Size", int, Counts)
 
 
-class Tables(NamedTuple, Generic[_Size]):
+class TableLengths(NamedTuple, Generic[_Size]):
     """The lengths of a kernel's tables."""
 
     entries: _Size
@@ -46,10 +46,10 @@ class Geometry(NamedTuple):
     copies: int = 1  # the halves of a ping-pong memory lie one after the other
 
 
-def geometry(shape: EngineShape, memory: str, extras: Extras) -> Geometry:
+def geometry(shape: EngineShape, memory: str, features: EngineFeatures) -> Geometry:
     """A band memory's words are half as wide as the others, since it may hold bf16 values."""
     if memory in BANDS:
-        banks = 2 * shape.banks("tensors") if extras.uses_dram else 2
+        banks = 2 * shape.banks("tensors") if features.uses_dram else 2
         return Geometry(banks, shape.lanes // 2, 16 * shape.lanes, copies=2)
     return Geometry(shape.banks(memory), shape.lanes, shape.word_bits(memory))
 
@@ -94,7 +94,7 @@ def _rom_blocks(depth: ArrayLike, widths: tuple[int, ...]) -> Counts:
     return np.asarray(sum(widths.count(x) * bram18_blocks(deep, x) for x in set(widths)))
 
 
-def table_blocks(tables: Tables[_Size]) -> Counts:
+def table_blocks(tables: TableLengths[_Size]) -> Counts:
     return np.asarray(
         _rom_blocks(tables.entries, ENTRY_WIDTHS)
         + _rom_blocks(tables.phases, _PHASE_WIDTHS)
@@ -104,15 +104,15 @@ def table_blocks(tables: Tables[_Size]) -> Counts:
 
 
 def placements(
-    shape: EngineShape, sizes: Mapping[str, ArrayLike], roms: Counts, extras: Extras
+    shape: EngineShape, sizes: Mapping[str, ArrayLike], roms: Counts, features: EngineFeatures
 ) -> Iterator[tuple[MemoryKinds, Blocks]]:
     """Every way to put the memories in BRAM or URAM, with the blocks that the kernel then takes."""
     port_buffers = 2 * bram18_blocks(512, 32 * shape.beat_lanes)
     costs = {}
     for memory, values in sizes.items():
-        form = geometry(shape, memory, extras)
+        form = geometry(shape, memory, features)
         # Partial results come back within the reuse distance, which leaves no time for URAM.
-        bram_only = memory == "partials" or (memory in BANDS and not extras.uses_dram)
+        bram_only = memory == "partials" or (memory in BANDS and not features.uses_dram)
         counters = {"bram": bram18_blocks} | ({} if bram_only else {"uram": uram_blocks})
         costs[memory] = {
             kind: form.banks * count(form.copies * bank_depth(form, values, kind), form.word_bits)
@@ -126,11 +126,11 @@ def placements(
         yield kinds, Blocks(np.asarray(totals["bram"]), np.asarray(totals["uram"]))
 
 
-def port_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+def port_logic(shape: EngineShape, features: EngineFeatures) -> Iterator[Count]:
     """Each unit has its own multiplexers for each memory that it reads or writes."""
     word, banks = shape.lanes, shape.banks("tensors")
     array_lanes = max(shape.rows, shape.columns)
-    lookup_lanes = [word] if Unit.LOOKUP in extras.units else []
+    lookup_lanes = [word] if Unit.LOOKUP in features.units else []
     for lanes in [array_lanes, shape.vector_lanes, *lookup_lanes]:
         yield scaled_to(parts.READ_LANE, banks, 2 * lanes)  # of the tensors and of the state
         yield scaled_to(parts.WRITE_LANE, banks, 2 * banks * word)
@@ -141,7 +141,7 @@ def port_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
         of_a_float = shape.number_format.bits / 32
         yield scaled_to(parts.READ_LANE, banks, array_lanes * of_a_float)
         yield scaled_to(parts.WRITE_LANE, banks, banks * word * of_a_float)
-    if extras.uses_dram:
+    if features.uses_dram:
         yield from _band_ports(array_lanes, shape.columns, banks, word)
         yield from _band_ports(shape.vector_lanes, shape.vector_lanes, banks, word)
         yield shape.columns, parts.ROUNDER

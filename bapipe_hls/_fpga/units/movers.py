@@ -10,7 +10,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bapipe_hls._fpga.shape import DRAM_LATENCY, MOVER_DEPTH, PHASE_DEPTH, EngineShape, Extras
+from bapipe_hls._fpga.shape import (
+    DRAM_LATENCY,
+    MOVER_DEPTH,
+    PHASE_DEPTH,
+    EngineFeatures,
+    EngineShape,
+)
 from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.memories import bram18_blocks, geometry
 from bapipe_hls._fpga.units.parts import Count, total
@@ -83,14 +89,14 @@ def _control_port(words: int) -> list[Count]:
     return [(1, parts.AXI_CONTROL), (words - 2, parts.ARGUMENT)]
 
 
-def dram_port_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+def dram_port_logic(shape: EngineShape, features: EngineFeatures) -> Iterator[Count]:
     # A port that is narrower than the one in the Vitis report is taken to shrink, down to 64 bits.
     yield max(32 * shape.beat_lanes, 64) / parts.AXI_PORT_BITS, parts.AXI_PORT
     yield from _control_port(_STAGE_ARGUMENTS)
     # Each mover has one loop for the host's buffer and one for the stage's own, and each loop has
     # its own way into the bands.
     yield 4, parts.MOVER
-    band = geometry(shape, "fetched", extras)
+    band = geometry(shape, "fetched", features)
     lanes = max(shape.beat_lanes, band.word_values)
     yield parts.scaled_to(parts.READ_LANE, band.banks, 2 * lanes)
     yield 2 * lanes, parts.CHOICE  # the reader's data goes to every bank; only the enables differ

@@ -18,7 +18,7 @@ from bapipe_hls._fpga.isa import (
     Unit,
     points,
 )
-from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineShape, Extras
+from bapipe_hls._fpga.shape import REUSE_DISTANCE, EngineFeatures, EngineShape
 from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.cursors import Tracks, check_depth, cursor_logic, split_rows
 from bapipe_hls._fpga.units.parts import Count
@@ -125,8 +125,8 @@ def _iterations(instruction: Instruction) -> int:
     return points(instruction.outer) * (first + later)
 
 
-def vector_cycles(instruction: Instruction, extras: Extras) -> int:
-    return _iterations(instruction) + extras.vector_depth
+def vector_cycles(instruction: Instruction, features: EngineFeatures) -> int:
+    return _iterations(instruction) + features.vector_depth
 
 
 # ---- Resources
@@ -136,7 +136,7 @@ def vector_partial_rows(instruction: Instruction) -> int:
     return points(instruction.rows) if instruction.sums else 0
 
 
-def arithmetic_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
+def arithmetic_logic(shape: EngineShape, features: EngineFeatures) -> Iterator[Count]:
     computing = shape.vector_lanes // shape.vector_folds
     yield computing, parts.FLOAT_MULTIPLY
     yield computing, parts.float_adder(shape.vector_adders_in_fabric)
@@ -145,13 +145,13 @@ def arithmetic_logic(shape: EngineShape, extras: Extras) -> Iterator[Count]:
     # A lane without arithmetic still takes its operands, and four of them are chosen by fold.
     yield (2 + 4) * (shape.vector_lanes - computing), parts.CHOICE
     yield shape.vector_lanes, parts.ROUNDER
-    yield from _narrow_logic(extras)
+    yield from _narrow_logic(features)
 
 
-def _narrow_logic(extras: Extras) -> Iterator[Count]:
+def _narrow_logic(features: EngineFeatures) -> Iterator[Count]:
     """The functions that exist once. Logistic and tanh share the exp and the divider."""
-    ops = set(extras.narrow_ops)
-    if extras.has_sigmoid:
+    ops = set(features.narrow_ops)
+    if features.has_sigmoid:
         ops |= {Op.EXP, Op.DIVIDE}
         yield 1, parts.FLOAT_ADD
     yield from ((1, cost) for op, cost in parts.NARROW.items() if op in ops)

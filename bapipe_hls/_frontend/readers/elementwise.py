@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Activation, Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import Activation, LayerSpec, Node, OperandSpec, OutputSpec
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
 from bapipe_hls._graph import operations as ops
@@ -42,7 +42,7 @@ _FEATURE_AXES = {"Conv": 1, "Gemm": -1, "MatMul": -1}
 @reads(Family.ARITHMETIC, "Ceil", "Floor", "Round", "Sign")
 @reads(Family.ARITHMETIC, "Add", "Max", "Min", "Mul", "Sub")
 @reads(Family.CONDITIONS, "Where", *PREDICATES)
-def plain(node: Node) -> Reading:
+def plain(node: Node) -> LayerSpec:
     """Reads an operator whose formula in the IR has the operator's own name."""
     function = node.proto.op_type
     constants = [node.attribute(*entry) for entry in DEFAULTS.get(function, {}).items()]
@@ -51,7 +51,7 @@ def plain(node: Node) -> Reading:
 
 def mapped(
     node: Node, function: str, constants: Sequence[float] = (), positions: Sequence[int] = ()
-) -> Reading:
+) -> LayerSpec:
     """A layer that applies the formula named `function` to the inputs at `positions`, or to all."""
     positions = positions or range(len(node.inputs))
     values = [node.input(position) for position in positions]
@@ -59,9 +59,13 @@ def mapped(
     batch = node.common_batch(value.batch for value in values)
     if not all(map(math.isfinite, constants)):
         node.refuse("its attributes must be finite")
-    claims = [Claim(position, _use(node, function, position), batch) for position in positions]
+    operands = [
+        OperandSpec(position, _use(node, function, position), batch) for position in positions
+    ]
     dtype = bool if function in PREDICATES else values[function == "Where"].dtype
-    return Reading(ops.Map(function, tuple(constants)), claims, [Result(shape, batch, dtype)])
+    return LayerSpec(
+        ops.Map(function, tuple(constants)), operands, [OutputSpec(shape, batch, dtype)]
+    )
 
 
 def _use(node: Node, function: str, position: int) -> Use:
@@ -92,22 +96,22 @@ def _is_whole(node: Node) -> bool:
 
 
 @reads(Family.ARITHMETIC, "Sum")
-def total(node: Node) -> Reading:
+def total(node: Node) -> LayerSpec:
     return mapped(node, "Add")
 
 
 @reads(Family.ARITHMETIC, "Div")
-def divide(node: Node) -> Reading:
+def divide(node: Node) -> LayerSpec:
     return mapped(node, "WholeDiv" if _is_whole(node) else "Div")
 
 
 @reads(Family.ARITHMETIC, "Mod")
-def modulo(node: Node) -> Reading:
+def modulo(node: Node) -> LayerSpec:
     return mapped(node, "Remainder" if node.attribute("fmod", 0) else "Modulo")
 
 
 @reads(Family.ARITHMETIC, "Pow")
-def power(node: Node) -> Reading:
+def power(node: Node) -> LayerSpec:
     if _is_whole(node):
         node.refuse("its base must be float32")
     exponent = node.input(1)
@@ -122,13 +126,13 @@ def power(node: Node) -> Reading:
 
 
 @reads(Family.ACTIVATIONS, "Gelu")
-def gelu(node: Node) -> Reading:
+def gelu(node: Node) -> LayerSpec:
     by_tanh = node.choice("approximate", ["none", "tanh"]) == "tanh"
     return mapped(node, "GeluByTanh" if by_tanh else "Gelu")
 
 
 @reads(Family.ACTIVATIONS, "Clip")
-def clip(node: Node) -> Reading:
+def clip(node: Node) -> LayerSpec:
     given = [position for position in (1, 2) if node.has(position)]
     if given:
         function = "Clip" if len(given) == 2 else ("Max", "Min")[given[0] - 1]
@@ -141,7 +145,7 @@ def clip(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Cast", "CastLike")
-def cast(node: Node) -> Reading:
+def cast(node: Node) -> LayerSpec:
     source = node.input(0).dtype
     target = np.dtype(node.input(1).dtype if node.has(1) else _dtype_of(node, node.attribute("to")))
     if target.kind == "b" and source.kind != "b":
@@ -160,7 +164,7 @@ def _dtype_of(node: Node, code: int) -> DTypeLike:
 
 
 @reads(Family.CONDITIONS, "Trilu")
-def trilu(node: Node) -> Reading:
+def trilu(node: Node) -> LayerSpec:
     x, (diagonal, *_) = node.input(0), node.setting(1) or [0]
     if len(x.shape) < 2:
         node.refuse("its input must have two axes or more")
@@ -170,12 +174,12 @@ def trilu(node: Node) -> Reading:
         node.refuse(f"its mask has {rows * columns:,} values, and the limit is {MAX_AXIS:,}")
     diagonal, upper = min(max(diagonal, -rows), columns), node.attribute("upper", 1)
     below = np.tri(rows, columns, diagonal - bool(upper), dtype=bool)
-    claims = [Claim(~below if upper else below), Claim(0)]
-    return Reading(ops.Map("Where", (0.0,)), claims, [Result(x.shape, x.batch)])
+    operands = [OperandSpec(~below if upper else below), OperandSpec(0)]
+    return LayerSpec(ops.Map("Where", (0.0,)), operands, [OutputSpec(x.shape, x.batch)])
 
 
 @reads(Family.NORMALISATION, "Dropout")
-def dropout(node: Node) -> Reading:
+def dropout(node: Node) -> LayerSpec:
     ratio = node.setting(1, "ratio", kinds="f") or [0.5]
     if len(ratio) != 1 or not 0 <= ratio[0] < 1:
         node.refuse(f"its ratio is {ratio}, but must be one number, at least 0 and below 1")

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import BatchAxis, Claim, Node, Reading, Result, StaticTensor, Value
+from bapipe_hls._frontend.node import (
+    BatchAxis,
+    LayerSpec,
+    Node,
+    OperandSpec,
+    OutputSpec,
+    StaticTensor,
+    Value,
+)
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
 from bapipe_hls._graph import operations as ops
@@ -16,8 +24,8 @@ _FILL = Use(Kind.FILL)
 _EMBEDDING = Use(Kind.WEIGHT, "the table", Init(bound=math.sqrt(3)))
 
 
-def _reshaped(node: Node, shape: Shape, batch: BatchAxis | None) -> Reading:
-    return Reading(ops.Reshape(), [Claim(0)], [Result(shape, batch)])
+def _reshaped(node: Node, shape: Shape, batch: BatchAxis | None) -> LayerSpec:
+    return LayerSpec(ops.Reshape(), [OperandSpec(0)], [OutputSpec(shape, batch)])
 
 
 def _batch_within(node: Node, shape: Shape) -> BatchAxis | None:
@@ -38,7 +46,7 @@ def _batch_within(node: Node, shape: Shape) -> BatchAxis | None:
 
 
 @reads(Family.MOVES, "Reshape", keeps_weights=True)
-def reshape(node: Node) -> Reading:
+def reshape(node: Node) -> LayerSpec:
     source, asked = node.input(0).shape, node.setting(1) or []
     keeps = not node.attribute("allowzero", 0)
     target = [
@@ -53,7 +61,7 @@ def reshape(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Flatten", keeps_weights=True)
-def flatten(node: Node) -> Reading:
+def flatten(node: Node) -> LayerSpec:
     source, axis = node.input(0).shape, node.attribute("axis", 1)
     if axis != len(source):
         axis = node.axis(axis, len(source))
@@ -61,16 +69,18 @@ def flatten(node: Node) -> Reading:
     return _reshaped(node, shape, _batch_within(node, shape))
 
 
-def without(x: Value, axes: Sequence[int]) -> Result:
+def without(x: Value, axes: Sequence[int]) -> OutputSpec:
     """The tensor less those axes."""
     shape = tuple(size for axis, size in enumerate(x.shape, -len(x.shape)) if axis not in axes)
     if x.batch is None or x.batch.axis in axes:
-        return Result(shape, None)
-    return Result(shape, x.batch._replace(axis=x.batch.axis + sum(a > x.batch.axis for a in axes)))
+        return OutputSpec(shape, None)
+    return OutputSpec(
+        shape, x.batch._replace(axis=x.batch.axis + sum(a > x.batch.axis for a in axes))
+    )
 
 
 @reads(Family.MOVES, "Squeeze", keeps_weights=True)
-def squeeze(node: Node) -> Reading:
+def squeeze(node: Node) -> LayerSpec:
     x = node.input(0)
     ones = [axis for axis in range(-len(x.shape), 0) if x.shape[axis] == 1]
     axes = node.axes(len(x.shape)) or ones
@@ -80,7 +90,7 @@ def squeeze(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Unsqueeze", keeps_weights=True)
-def unsqueeze(node: Node) -> Reading:
+def unsqueeze(node: Node) -> LayerSpec:
     x, count = node.input(0), len(node.setting(1, "axes") or ())
     rank = len(x.shape) + count
     added = node.axes(rank)
@@ -93,32 +103,34 @@ def unsqueeze(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Identity", keeps_weights=True)
-def identity(node: Node) -> Reading:
+def identity(node: Node) -> LayerSpec:
     return node.unary(ops.Reshape())
 
 
 @reads(Family.MOVES, "Transpose", keeps_weights=True)
-def transpose(node: Node) -> Reading:
+def transpose(node: Node) -> LayerSpec:
     x = node.input(0)
     rank = len(x.shape)
     order = tuple(axis - rank for axis in node.attribute("perm", range(rank)[::-1]))
     if sorted(order) != list(range(-rank, 0)):
         node.refuse(f"perm {node.attribute('perm')} is not an order of {rank} axes")
     batch = x.batch and x.batch._replace(axis=order.index(x.batch.axis) - rank)
-    return Reading(
-        ops.Transpose(order), [Claim(0)], [Result(tuple(x.shape[a] for a in order), batch)]
+    return LayerSpec(
+        ops.Transpose(order),
+        [OperandSpec(0)],
+        [OutputSpec(tuple(x.shape[a] for a in order), batch)],
     )
 
 
 @reads(Family.MOVES, "Expand", keeps_weights=True)
-def expand(node: Node) -> Reading:
+def expand(node: Node) -> LayerSpec:
     x = node.input(0)
     shape = node.broadcast(x.shape, tuple(node.setting(1) or ()))
-    return Reading(ops.Expand(), [Claim(0)], [Result(shape, x.batch)])
+    return LayerSpec(ops.Expand(), [OperandSpec(0)], [OutputSpec(shape, x.batch)])
 
 
 @reads(Family.MOVES, "Tile")
-def tile(node: Node) -> Reading:
+def tile(node: Node) -> LayerSpec:
     x, repeats = node.input(0), node.setting(1) or []
     if len(repeats) != len(x.shape) or not all(
         0 < n * size <= MAX_AXIS for n, size in zip(repeats, x.shape, strict=True)
@@ -126,14 +138,14 @@ def tile(node: Node) -> Reading:
         node.refuse(f"it needs a repeat for each axis, giving sizes from 1 to {MAX_AXIS:,}")
     counts = {axis: n for axis, n in enumerate(repeats, -len(repeats)) if n > 1}
     node.moves(x, counts, "repeats")
-    result = Result(tuple(n * size for n, size in zip(repeats, x.shape, strict=True)), x.batch)
+    result = OutputSpec(tuple(n * size for n, size in zip(repeats, x.shape, strict=True)), x.batch)
     if all(x.shape[axis] == 1 for axis in counts):
-        return Reading(ops.Expand(), [Claim(0)], [result])
+        return LayerSpec(ops.Expand(), [OperandSpec(0)], [result])
     taps = (_repeating(node, a, 0, (n - 1) * x.shape[a], "wrap") for a, n in counts.items())
-    return Reading(ops.Resample(tuple(taps)), [Claim(0)], [result])
+    return LayerSpec(ops.Resample(tuple(taps)), [OperandSpec(0)], [result])
 
 
-def _sliced(node: Node, cuts: Sequence[dict[int, range]], dropped: Sequence[int] = ()) -> Reading:
+def _sliced(node: Node, cuts: Sequence[dict[int, range]], dropped: Sequence[int] = ()) -> LayerSpec:
     x, kept, results = node.input(0), [], []
     for cut in cuts:
         cut = {axis: part for axis, part in cut.items() if part != range(x.shape[axis])}
@@ -142,12 +154,12 @@ def _sliced(node: Node, cuts: Sequence[dict[int, range]], dropped: Sequence[int]
         kept.append(tuple(cut.get(axis, range(size)) for axis, size in sizes))
         sizes = enumerate(x.shape, -len(x.shape))
         shape = tuple(len(cut[a]) if a in cut else size for a, size in sizes if a not in dropped)
-        results.append(Result(shape, without(x, dropped).batch))
-    return Reading(ops.Slice(tuple(kept)), [Claim(0)], results)
+        results.append(OutputSpec(shape, without(x, dropped).batch))
+    return LayerSpec(ops.Slice(tuple(kept)), [OperandSpec(0)], results)
 
 
 @reads(Family.MOVES, "Slice", keeps_weights=True)
-def slice_(node: Node) -> Reading:
+def slice_(node: Node) -> LayerSpec:
     shape, starts, ends = (
         node.input(0).shape,
         node.setting(1, "starts") or [],
@@ -168,7 +180,7 @@ def slice_(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Split", keeps_weights=True)
-def split(node: Node) -> Reading:
+def split(node: Node) -> LayerSpec:
     shape, count = node.input(0).shape, len(node.proto.output)
     axis = node.axis(node.attribute("axis", 0), len(shape))
     each = -(-shape[axis] // count)
@@ -180,7 +192,7 @@ def split(node: Node) -> Reading:
 
 
 @reads(Family.MOVES, "Concat", keeps_weights=True)
-def concat(node: Node) -> Reading:
+def concat(node: Node) -> LayerSpec:
     values = [node.input(position) for position in range(len(node.inputs))]
     filled = [i for i, x in enumerate(values) if math.prod(x.shape)] or [0]
     first = values[filled[0]].shape
@@ -191,13 +203,13 @@ def concat(node: Node) -> Reading:
         node.moves(x, [axis], "joins along")
     batch = node.common_batch(x.batch for x in values)
     shape = resized(first, axis, sum(values[position].shape[axis] for position in filled))
-    return Reading(
-        ops.Concat(axis), [Claim(i, _FILL, batch) for i in filled], [Result(shape, batch)]
+    return LayerSpec(
+        ops.Concat(axis), [OperandSpec(i, _FILL, batch) for i in filled], [OutputSpec(shape, batch)]
     )
 
 
 @reads(Family.MOVES, "Gather", keeps_weights=True)
-def gather(node: Node) -> Reading:
+def gather(node: Node) -> LayerSpec:
     table, positions = node.input(0), node.input(1)
     axis = node.axis(node.attribute("axis", 0), len(table.shape))
     size = table.shape[axis]
@@ -217,11 +229,13 @@ def gather(node: Node) -> Reading:
         x.batch and x.batch._replace(axis=x.batch.axis + shift)
         for x, shift in zip((table, positions), shifts, strict=True)
     )
-    return Reading(ops.Gather(axis), [Claim(0, _EMBEDDING), Claim(1)], [Result(shape, batch)])
+    return LayerSpec(
+        ops.Gather(axis), [OperandSpec(0, _EMBEDDING), OperandSpec(1)], [OutputSpec(shape, batch)]
+    )
 
 
 @reads(Family.MOVES, "Pad")
-def pad(node: Node) -> Reading:
+def pad(node: Node) -> LayerSpec:
     x, pads = node.input(0), node.setting(1, "pads") or []
     rank = len(x.shape)
     axes = [node.axis(axis, rank) for axis in node.setting(3) or range(rank)]
@@ -233,15 +247,17 @@ def pad(node: Node) -> Reading:
         node.refuse("it crops an axis to an empty one")
     node.moves(x, widths, "pads")
     by_axis = tuple(widths.get(axis, (0, 0)) for axis in range(-rank, 0))
-    result = Result(tuple(size + sum(w) for size, w in zip(x.shape, by_axis, strict=True)), x.batch)
+    result = OutputSpec(
+        tuple(size + sum(w) for size, w in zip(x.shape, by_axis, strict=True)), x.batch
+    )
     mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"])
     if mode != "constant":
         taps = (_repeating(node, axis, *pair, mode) for axis, pair in widths.items())
-        return Reading(ops.Resample(tuple(taps)), [Claim(0)], [result])
+        return LayerSpec(ops.Resample(tuple(taps)), [OperandSpec(0)], [result])
     if node.has(2) and math.prod(node.input(2).shape) != 1:
         node.refuse("it must fill with one value")
-    fill = Claim(2 if node.has(2) else np.array(node.attribute("value", 0.0), np.float32))
-    return Reading(ops.Pad(by_axis), [Claim(0), fill], [result])
+    fill = OperandSpec(2 if node.has(2) else np.array(node.attribute("value", 0.0), np.float32))
+    return LayerSpec(ops.Pad(by_axis), [OperandSpec(0), fill], [result])
 
 
 def _repeating(node: Node, axis: int, before: int, after: int, mode: str) -> ops.Taps:

@@ -1,7 +1,7 @@
 """Reductions, and the operators that normalise by them."""
 
 from bapipe_hls._frontend import roles
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result, Value
+from bapipe_hls._frontend.node import LayerSpec, Node, OperandSpec, OutputSpec, Value
 from bapipe_hls._frontend.readers.moves import without
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.readers.windows import check_images, per_channel
@@ -17,13 +17,13 @@ _REDUCTIONS: dict[str, tuple[ops.Reduction, str]] = {
 }
 
 
-def _kept(x: Value, axes: tuple[int, ...]) -> Result:
+def _kept(x: Value, axes: tuple[int, ...]) -> OutputSpec:
     sizes = enumerate(x.shape, -len(x.shape))
-    return Result(tuple(1 if axis in axes else size for axis, size in sizes), x.batch)
+    return OutputSpec(tuple(1 if axis in axes else size for axis, size in sizes), x.batch)
 
 
 @reads(Family.REDUCTIONS, *_REDUCTIONS)
-def reduction(node: Node) -> Reading:
+def reduction(node: Node) -> LayerSpec:
     x, (function, action) = node.input(0), _REDUCTIONS[node.proto.op_type]
     if function in ("mean", "norm") and x.dtype.kind != "f":
         node.refuse("its input must be float32")
@@ -31,19 +31,19 @@ def reduction(node: Node) -> Reading:
     axes = node.axes(len(x.shape)) or tuple(everything)
     node.reduces(x, axes, action)
     result = _kept(x, axes) if node.attribute("keepdims", 1) else without(x, axes)
-    return Reading(ops.Reduce(function, axes), [Claim(0)], [result])
+    return LayerSpec(ops.Reduce(function, axes), [OperandSpec(0)], [result])
 
 
 @reads(Family.REDUCTIONS, "GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node) -> Reading:
+def global_pool(node: Node) -> LayerSpec:
     x = check_images(node, least_rank=3)
     axes = tuple(range(2 - len(x.shape), 0))
     operation = ops.Reduce("mean" if node.proto.op_type == "GlobalAveragePool" else "max", axes)
-    return Reading(operation, [Claim(0)], [_kept(x, axes)])
+    return LayerSpec(operation, [OperandSpec(0)], [_kept(x, axes)])
 
 
 @reads(Family.NORMALISATION, "BatchNormalization")
-def batch_norm(node: Node) -> Reading:
+def batch_norm(node: Node) -> LayerSpec:
     x = check_images(node, least_rank=2)
     uses = [
         roles.SCALE,
@@ -51,30 +51,32 @@ def batch_norm(node: Node) -> Reading:
         Use(Kind.STATISTIC),
         Use(Kind.STATISTIC, init=Init(centre=1.0)),
     ]
-    claims = [per_channel(node, position, x.shape[1], use) for position, use in enumerate(uses, 1)]
+    operands = [
+        per_channel(node, position, x.shape[1], use) for position, use in enumerate(uses, 1)
+    ]
     operation = ops.BatchNorm(node.attribute("epsilon", 1e-5), node.attribute("momentum", 0.9))
-    return Reading(operation, [Claim(0), *claims], [Result(x.shape, x.batch)])
+    return LayerSpec(operation, [OperandSpec(0), *operands], [OutputSpec(x.shape, x.batch)])
 
 
 @reads(Family.NORMALISATION, "LayerNormalization")
-def layer_norm(node: Node) -> Reading:
+def layer_norm(node: Node) -> LayerSpec:
     x = node.input(0)
     axes = tuple(range(node.axis(node.attribute("axis", -1), len(x.shape)), 0))
     node.reduces(x, axes, "normalises over")
-    claims = [Claim(0)]
+    operands = [OperandSpec(0)]
     for position, use in ((1, roles.SCALE), (2, roles.BIAS)):
         if node.has(position):
             if node.broadcast(x.shape, node.input(position).shape) != x.shape:
                 node.refuse(f"input {position} is larger than the tensor that it normalises")
-            claims.append(
-                Claim(position, use, node.common_batch([x.batch, node.input(position).batch]))
+            operands.append(
+                OperandSpec(position, use, node.common_batch([x.batch, node.input(position).batch]))
             )
     operation = ops.LayerNorm(axes, node.attribute("epsilon", 1e-5))
-    return Reading(operation, claims, [Result(x.shape, x.batch), *[_kept(x, axes)] * 2])
+    return LayerSpec(operation, operands, [OutputSpec(x.shape, x.batch), *[_kept(x, axes)] * 2])
 
 
 @reads(Family.NORMALISATION, "LRN")
-def response_norm(node: Node) -> Reading:
+def response_norm(node: Node) -> LayerSpec:
     channels, size = check_images(node, least_rank=3).shape[1], node.attribute("size")
     if not 0 < size < 2 * channels + 2**8:
         node.refuse(f"its size of {size} makes no sense for {channels} channels")
@@ -85,7 +87,7 @@ def response_norm(node: Node) -> Reading:
 
 
 @reads(Family.NORMALISATION, "LogSoftmax", "Softmax")
-def softmax(node: Node) -> Reading:
+def softmax(node: Node) -> LayerSpec:
     x, flattens = node.input(0), node.opset < 13  # it then ran over every axis from `axis` on
     axis = node.axis(node.attribute("axis", 1 if flattens else -1), len(x.shape))
     axes = tuple(range(axis, 0)) if flattens else (axis,)

@@ -3,7 +3,7 @@
 import math
 
 from bapipe_hls._frontend import roles
-from bapipe_hls._frontend.node import BatchAxis, Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import BatchAxis, LayerSpec, Node, OperandSpec, OutputSpec
 from bapipe_hls._frontend.readers.elementwise import DEFAULTS
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._frontend.roles import Kind, Use
@@ -29,7 +29,7 @@ def _matrix(node: Node, position: int, turned: bool) -> tuple[Shape, BatchAxis |
 
 
 @reads(Family.PRODUCTS, "MatMul")
-def matmul(node: Node, operation: ops.MatMul | None = None) -> Reading:
+def matmul(node: Node, operation: ops.MatMul | None = None) -> LayerSpec:
     operation = operation or ops.MatMul()
     (a, a_batch), (b, b_batch) = (
         _matrix(node, i, turns) for i, turns in enumerate(operation.transposes)
@@ -41,17 +41,17 @@ def matmul(node: Node, operation: ops.MatMul | None = None) -> Reading:
     shape = (*node.broadcast(a[:-2], b[:-2]), a[-2], b[-1])
     batch = node.common_batch([a_batch, b_batch])
     shared = batch if batch and batch.axis < -2 else None
-    claims = [Claim(position, roles.weights(a[-1]), shared) for position in (0, 1)]
-    macs = math.prod(node.sample_shape(Result(shape, batch))) * a[-1]
+    operands = [OperandSpec(position, roles.weights(a[-1]), shared) for position in (0, 1)]
+    macs = math.prod(node.sample_shape(OutputSpec(shape, batch))) * a[-1]
     for position, axis in ((0, -2), (1, -1)):  # a vector's added axis goes again
         if len(node.input(position).shape) == 1:
             shape = shape[:axis] + shape[axis:][1:]
             batch = batch and batch._replace(axis=batch.axis + (batch.axis < axis))
-    return Reading(operation, claims, [Result(shape, batch)], macs)
+    return LayerSpec(operation, operands, [OutputSpec(shape, batch)], macs)
 
 
 @reads(Family.PRODUCTS, "Gemm")
-def gemm(node: Node) -> Reading:
+def gemm(node: Node) -> LayerSpec:
     if len(node.input(1).shape) != 2:
         node.refuse("its second input must be a matrix")
     turns_left = bool(node.attribute("transA", 0)) and len(node.input(0).shape) > 1
@@ -64,8 +64,8 @@ def gemm(node: Node) -> Reading:
     if node.broadcast(result.shape, bias.shape) != result.shape:
         node.refuse("its bias is larger than its output")
     batch = node.common_batch([result.batch, bias.batch])
-    claims = [*reading.claims, Claim(2, roles.BIAS, batch)]
-    return reading._replace(claims=claims, results=[Result(result.shape, batch)])
+    operands = [*reading.operands, OperandSpec(2, roles.BIAS, batch)]
+    return reading._replace(operands=operands, results=[OutputSpec(result.shape, batch)])
 
 
 _LSTM_FUNCTIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid", "LeakyRelu", "Elu", "Softplus")
@@ -73,7 +73,7 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 
 
 @reads(Family.PRODUCTS, "LSTM")
-def lstm(node: Node) -> Reading:
+def lstm(node: Node) -> LayerSpec:
     if node.attribute("clip") or node.attribute("input_forget"):
         node.refuse("clip and input_forget are not supported")
     backwards = _DIRECTIONS[node.choice("direction", list(_DIRECTIONS))]
@@ -99,14 +99,18 @@ def lstm(node: Node) -> Reading:
 
     weights = Use(Kind.WEIGHT, "the weights", Init(bound=1 / math.sqrt(size)))
     uses = [roles.OTHER, weights, weights, roles.BIAS, roles.OTHER, *[Use(Kind.STATE)] * 2, weights]
-    claims = [Claim(i, uses[i], batch_at(axes[i])) if node.has(i) else None for i in range(8)]
+    operands = [
+        OperandSpec(i, uses[i], batch_at(axes[i])) if node.has(i) else None for i in range(8)
+    ]
     every = (sequences, steps, count, size) if batch_first else (steps, count, sequences, size)
     results = [
-        Result(every, batch_at(-4 if batch_first else -2)),
-        *[Result(state, batch_at(across))] * 2,
+        OutputSpec(every, batch_at(-4 if batch_first else -2)),
+        *[OutputSpec(state, batch_at(across))] * 2,
     ]
     macs = math.prod(node.sample_shape(results[0])) * 4 * (size + x.shape[-1])
-    return Reading(ops.Lstm(backwards, _functions(node, count), batch_first), claims, results, macs)
+    return LayerSpec(
+        ops.Lstm(backwards, _functions(node, count), batch_first), operands, results, macs
+    )
 
 
 def _sequence_pitch(node: Node, axes: list[int | None]) -> int | None:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
-from bapipe_hls._frontend.node import Node, Reading
+from bapipe_hls._frontend.node import LayerSpec, Node
 
-Reader = Callable[[Node], Reading]
+Reader = Callable[[Node], LayerSpec]
 _Reader = TypeVar("_Reader", bound=Reader)
 
 

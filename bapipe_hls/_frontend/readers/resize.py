@@ -7,7 +7,7 @@ import numpy as np
 
 from bapipe_hls._frontend.arrays import Array
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result
+from bapipe_hls._frontend.node import LayerSpec, Node, OperandSpec, OutputSpec
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._graph import operations as ops
 
@@ -30,7 +30,7 @@ _FIRST_WITH_COORDINATES = 11
 
 
 @reads(Family.MOVES, "Resize", "Upsample")
-def resize(node: Node) -> Reading:
+def resize(node: Node) -> LayerSpec:
     x = node.input(0)
     changed = {
         axis: (scale, new)
@@ -41,7 +41,7 @@ def resize(node: Node) -> Reading:
     taps = tuple(_taps(node, axis, *change) for axis, change in changed.items())
     sizes = enumerate(x.shape, -len(x.shape))
     shape = tuple(changed[axis][1] if axis in changed else size for axis, size in sizes)
-    return Reading(ops.Resample(taps), [Claim(0)], [Result(shape, x.batch)])
+    return LayerSpec(ops.Resample(taps), [OperandSpec(0)], [OutputSpec(shape, x.batch)])
 
 
 def _scales(node: Node) -> dict[int, tuple[float, int]]:

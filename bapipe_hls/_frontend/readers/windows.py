@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bapipe_hls._frontend import roles
 from bapipe_hls._frontend.limits import MAX_AXIS
-from bapipe_hls._frontend.node import Claim, Node, Reading, Result, StaticTensor, Value
+from bapipe_hls._frontend.node import LayerSpec, Node, OperandSpec, OutputSpec, StaticTensor, Value
 from bapipe_hls._frontend.readers.registry import Family, reads
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.operations import Window, WindowAxis
@@ -21,21 +21,21 @@ def check_images(node: Node, least_rank: int) -> Value:
     return x
 
 
-def _shared(node: Node, position: int, use: roles.Use) -> Claim:
+def _shared(node: Node, position: int, use: roles.Use) -> OperandSpec:
     value = node.input(position)
     if not isinstance(value, StaticTensor):
         node.refuse(f"input {position} must not depend on the values of the model's input")
-    return Claim(position, use)
+    return OperandSpec(position, use)
 
 
-def per_channel(node: Node, position: int, channels: int, use: roles.Use) -> Claim:
+def per_channel(node: Node, position: int, channels: int, use: roles.Use) -> OperandSpec:
     if node.input(position).shape != (channels,):
         node.refuse(f"input {position} must have one value for each of {channels} channels")
     return _shared(node, position, use)
 
 
 @reads(Family.PRODUCTS, "Conv")
-def conv(node: Node) -> Reading:
+def conv(node: Node) -> LayerSpec:
     x, filters, groups = check_images(node, 3), node.input(1).shape, node.attribute("group", 1)
     window, places = _window(node, filters[2:])
     if groups < 1 or filters[1] * groups != x.shape[1] or filters[0] % groups:
@@ -43,16 +43,16 @@ def conv(node: Node) -> Reading:
             f"its filters {list(filters)} in {groups} group(s) do not suit {x.shape[1]} channels"
         )
     fan_in = math.prod(filters[1:])
-    claims = [Claim(0), _shared(node, 1, roles.weights(fan_in, gain=2))]
+    operands = [OperandSpec(0), _shared(node, 1, roles.weights(fan_in, gain=2))]
     if node.has(2):
-        claims.append(per_channel(node, 2, filters[0], roles.BIAS))
-    result = Result((x.shape[0], filters[0], *places), x.batch)
+        operands.append(per_channel(node, 2, filters[0], roles.BIAS))
+    result = OutputSpec((x.shape[0], filters[0], *places), x.batch)
     macs = math.prod(node.sample_shape(result)) * fan_in
-    return Reading(ops.Conv(window, groups), claims, [result], macs)
+    return LayerSpec(ops.Conv(window, groups), operands, [result], macs)
 
 
 @reads(Family.REDUCTIONS, "AveragePool", "MaxPool")
-def pool(node: Node) -> Reading:
+def pool(node: Node) -> LayerSpec:
     x = check_images(node, 3)
     window, places = _window(node, node.attribute("kernel_shape", ()))
     if any(max(w.pad_before, w.pad_after) > (w.size - 1) * w.dilation for w in window):
@@ -60,7 +60,7 @@ def pool(node: Node) -> Reading:
     counts_padding = bool(node.attribute("count_include_pad", 0))
     by_max = node.proto.op_type == "MaxPool"
     operation = ops.MaxPool(window) if by_max else ops.AveragePool(window, counts_padding)
-    return Reading(operation, [Claim(0)], [Result((*x.shape[:2], *places), x.batch)])
+    return LayerSpec(operation, [OperandSpec(0)], [OutputSpec((*x.shape[:2], *places), x.batch)])
 
 
 def _window(node: Node, kernel: Sequence[int]) -> tuple[Window, Shape]:

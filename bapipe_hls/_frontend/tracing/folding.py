@@ -15,7 +15,7 @@ import numpy as np
 
 from bapipe_hls._frontend.arrays import Array, tensor_array
 from bapipe_hls._frontend.limits import excess
-from bapipe_hls._frontend.node import UNTRAINABLE, Node, Reading, StaticTensor
+from bapipe_hls._frontend.node import UNTRAINABLE, LayerSpec, Node, StaticTensor
 from bapipe_hls._frontend.readers.registry import OPERATORS
 from bapipe_hls._frontend.tracing.evaluation import Evaluator
 from bapipe_hls._frontend.tracing.parameters import Parameters
@@ -61,9 +61,9 @@ class ConstantFolder:
             if parameters.is_stored(source.name):
                 return [parameters.stored(name, source.array)]
         if kind in OPERATORS and OPERATORS[kind].keeps_weights:
-            reading = OPERATORS[kind].read(node)
-            if not isinstance(reading.operation, ops.Gather):  # of one row, it is a Slice
-                return self._moved(node, reading)
+            spec = OPERATORS[kind].read(node)
+            if not isinstance(spec.operation, ops.Gather):  # of one row, it is a Slice
+                return self._moved(node, spec)
         return self._computed(node)
 
     def _shape(self, node: Node) -> StaticTensor:
@@ -93,13 +93,11 @@ class ConstantFolder:
             node.refuse_size(f"its result {fault}")
         return np.broadcast_to(array.reshape(()), shape)
 
-    def _moved(self, node: Node, reading: Reading) -> list[StaticTensor]:
-        operation, results = reading.operation, []
-        sources = [node.inputs[c.source] for c in reading.claims if c and isinstance(c.source, int)]
+    def _moved(self, node: Node, spec: LayerSpec) -> list[StaticTensor]:
+        operation, results = spec.operation, []
+        sources = [node.inputs[c.source] for c in spec.operands if c and isinstance(c.source, int)]
         statics = [source for source in sources if isinstance(source, StaticTensor)]
-        for index, (name, result) in enumerate(
-            zip(node.proto.output, reading.results, strict=True)
-        ):
+        for index, (name, result) in enumerate(zip(node.proto.output, spec.results, strict=True)):
             copies = isinstance(operation, ops.Concat | ops.Reshape) and not (
                 isinstance(operation, ops.Reshape) and statics[0].array.flags.c_contiguous
             )

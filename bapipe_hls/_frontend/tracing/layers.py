@@ -12,10 +12,10 @@ from bapipe_hls._frontend.node import (
     UNTRAINABLE,
     Activation,
     BatchAxis,
-    Claim,
+    LayerSpec,
     Node,
-    Reading,
-    Result,
+    OperandSpec,
+    OutputSpec,
     StaticTensor,
 )
 from bapipe_hls._frontend.readers.registry import OPERATORS
@@ -54,18 +54,18 @@ class Layers:
         """
         if any(0 in x.shape for x in node.inputs[:1] if x) and node.proto.op_type != "Concat":
             node.refuse("its input is empty")
-        reading = OPERATORS[node.proto.op_type].read(node)
-        self._count(node, reading.operation)
+        spec = OPERATORS[node.proto.op_type].read(node)
+        self._count(node, spec.operation)
         node.name = self._layer_names.new(node.name)
         names = [name if name in self._read else "" for name in node.proto.output]
-        names += [""] * (len(reading.results) - len(names))
-        if any(names[len(reading.results) :]):
+        names += [""] * (len(spec.results) - len(names))
+        if any(names[len(spec.results) :]):
             node.refuse("its optional outputs are not supported, and one is used")
-        results = [self._checked(node, result) for result in reading.results]
+        results = [self._checked(node, result) for result in spec.results]
         operands = tuple(
-            claim and self._operand(node, claim, inherited) for claim in reading.claims
+            operand and self._operand(node, operand, inherited) for operand in spec.operands
         )
-        operation, operands = self._as_exported(node, reading.operation, operands)
+        operation, operands = self._as_exported(node, spec.operation, operands)
         operation = self._following_masks(node, operation)
         shapes = tuple(map(node.sample_shape, results))
         # An empty result has no place in memory. Only Concat may read it, and leaves it out.
@@ -81,10 +81,10 @@ class Layers:
                     operands,
                     outputs,
                     shapes,
-                    reading.macs,
+                    spec.macs,
                 )
             )
-        return [_activation(node, reading, *pair) for pair in zip(names, results, strict=False)]
+        return [_activation(node, spec, *pair) for pair in zip(names, results, strict=False)]
 
     def _as_exported(
         self, node: Node, operation: ops.Operation, operands: _Operands
@@ -133,7 +133,7 @@ class Layers:
             self._taps += sum(taps.positions.size for taps in operation.axes)
             node.check_taps(self._taps)
 
-    def _checked(self, node: Node, result: Result) -> Result:
+    def _checked(self, node: Node, result: OutputSpec) -> OutputSpec:
         if result.batch and node.samples == 1 and result.shape[result.batch.axis] != 1:
             result = result._replace(batch=None)
         if fault := excess(node.sample_shape(result)):
@@ -146,12 +146,12 @@ class Layers:
         if isinstance(value, Activation) and value.input_name is not None:
             self.limits[value.input_name] = min(limit, self.limits.get(value.input_name, limit))
 
-    def _operand(self, node: Node, claim: Claim, inherited: Use | None) -> Operand:
-        if isinstance(claim.source, int):
-            value = node.input(claim.source)
+    def _operand(self, node: Node, operand: OperandSpec, inherited: Use | None) -> Operand:
+        if isinstance(operand.source, int):
+            value = node.input(operand.source)
         else:
             value = self._parameters.constant(
-                self._tensor_names.new(f"{node.name}:constant"), claim.source
+                self._tensor_names.new(f"{node.name}:constant"), operand.source
             )
         if 0 in value.shape:
             node.refuse(f"{value.name!r} is empty")
@@ -159,16 +159,16 @@ class Layers:
             return value.name
         if value.depends_on_batch:
             node.refuse(f"the value of {value.name!r} depends on the batch size")
-        has_own_use = claim.use.kind in (Kind.WEIGHT, Kind.STATISTIC) or value.dtype.kind != "f"
-        use = claim.use if has_own_use or not inherited else inherited
-        batch = claim.batch if node.samples > 1 else None
+        has_own_use = operand.use.kind in (Kind.WEIGHT, Kind.STATISTIC) or value.dtype.kind != "f"
+        use = operand.use if has_own_use or not inherited else inherited
+        batch = operand.batch if node.samples > 1 else None
         if batch and (len(value.shape) < -batch.axis or value.shape[batch.axis] == 1):
             batch = None
         if value.weight is None:
             self._follow(value, use)
             return self._first_sample(node, value, batch) if batch else value.name
         weight = self._one_sample(node, value, value.weight, batch) if batch else value.weight
-        self._parameters.claim(weight, use, node)
+        self._parameters.add_use(weight, use, node)
         if batch and any(map(self._parameters.is_trained, weight.names)):
             node.refuse(
                 f"the trained tensor {value.name!r} has a copy for each of the file's "
@@ -182,7 +182,7 @@ class Layers:
         """The first sample's part of a weight that the file repeats for every sample."""
         split, axis = _split(node, value, batch)
         first = weight.reshaped(split).sliced(axis, range(1))
-        return first.reshaped(node.sample_shape(Result(value.shape, batch)))
+        return first.reshaped(node.sample_shape(OutputSpec(value.shape, batch)))
 
     def _first_sample(self, node: Node, value: StaticTensor, batch: BatchAxis) -> str:
         """As `_one_sample`, for a tensor that the kernels compute."""
@@ -191,7 +191,7 @@ class Layers:
         name = value.name
         for operation, shape in (
             (ops.Reshape(), split),
-            (ops.Slice((kept,)), node.sample_shape(Result(value.shape, batch))),
+            (ops.Slice((kept,)), node.sample_shape(OutputSpec(value.shape, batch))),
         ):
             source, name = name, self._tensor_names.new(f"{value.name}:sample")
             layer_name = self._layer_names.new(f"{node.name}:sample")
@@ -218,8 +218,8 @@ class Layers:
 
 def _producers(node: Node) -> list[Node]:
     """The nodes that compute this node's operands from weights. Its settings need none."""
-    claims = OPERATORS[node.proto.op_type].read(node).claims
-    values = [node.input(c.source) for c in claims if c and isinstance(c.source, int)]
+    specs = OPERATORS[node.proto.op_type].read(node).operands
+    values = [node.input(c.source) for c in specs if c and isinstance(c.source, int)]
     return [
         value.producer for value in values if isinstance(value, StaticTensor) and value.producer
     ]
@@ -236,18 +236,18 @@ def _split(node: Node, value: StaticTensor, batch: BatchAxis) -> tuple[Shape, in
     return split, 1
 
 
-def _activation(node: Node, reading: Reading, name: str, result: Result) -> Activation:
+def _activation(node: Node, spec: LayerSpec, name: str, result: OutputSpec) -> Activation:
     sources = [x for x in node.inputs if isinstance(x, Activation)]
     has_weights = any(
         c
         and c.use.kind is Kind.WEIGHT
         and isinstance(c.source, int)
         and isinstance(node.input(c.source), StaticTensor)
-        for c in reading.claims
+        for c in spec.operands
     )
     unchanged = isinstance(
-        reading.operation, ops.Reshape | ops.Transpose
-    ) or reading.operation == ops.Map("Truncate")
+        spec.operation, ops.Reshape | ops.Transpose
+    ) or spec.operation == ops.Map("Truncate")
     return Activation(
         name,
         result.shape,

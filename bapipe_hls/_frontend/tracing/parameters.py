@@ -114,7 +114,7 @@ class Parameters:
             return self.exporter.marks.get(name)
         return self.exporter.marks.get(name) or roles.by_values(array)
 
-    def claim(self, weight: Weight, use: Use, node: Node) -> None:
+    def add_use(self, weight: Weight, use: Use, node: Node) -> None:
         """Notes that `node` uses the weight, which may decide that its tensors are trained."""
         for part in weight.parts:
             entry = self._entries[part.name]

@@ -65,7 +65,7 @@ class Interpreter:
         loops = primitive.bands.loops
         for place in itertools.product(*(range(primitive.extents[loop]) for loop in loops)):
             places = dict(zip(loops, place, strict=True))
-            band = primitive.at_turn({**step, **places})
+            band = primitive.at_iteration({**step, **places})
             if primitive.op is Op.PRODUCT:
                 self._product(band)
             elif primitive.op is Op.LOOKUP:

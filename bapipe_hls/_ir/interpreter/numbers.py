@@ -56,11 +56,11 @@ def rounded_to_bf16(values: Array) -> Array:
     return (bf16_bits(values).astype(np.uint32) << 16).view(np.float32)
 
 
-def as_halves(values: Array) -> Array:
+def pack_bf16(values: Array) -> Array:
     """Packs values that are already bf16 as DRAM holds them, two to a float."""
     return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype("<u2").view(np.float32)
 
 
-def from_halves(floats: Array) -> Array:
+def unpack_bf16(floats: Array) -> Array:
     """The two bf16 values in each float, as float32."""
     return (floats.view("<u2").astype(np.uint32) << 16).view(np.float32)

@@ -1,6 +1,6 @@
 """The elementwise functions, as formulas over the few functions that the vector unit has.
 
-A new one needs a line in `_FORMULAS`, under the name that its reader gives it. Its gradient, its
+A new one needs a line in `FORMULAS`, under the name that its reader gives it. Its gradient, its
 instructions and its torch form all follow from the formula.
 """
 
@@ -185,7 +185,7 @@ def _not(u: _VectorOps, x: X) -> View:
 
 
 # Each takes the vector unit's functions, the layer's operands and then its attributes.
-_FORMULAS: dict[str, Any] = {
+FORMULAS: dict[str, Any] = {
     "Abs": _abs,
     "Add": lambda u, *terms: reduce(lambda a, b: u.fma(a, 1.0, b), terms),
     "And": lambda u, a, b: u.fma(a, b),
@@ -242,7 +242,7 @@ def evaluate(build: Builder, function: Map, *operands: X) -> View:
     """Records the function's formula. At least one operand must be a view."""
     rank = next(len(x.shape) for x in operands if isinstance(x, View))
     unit = _VectorOps(build, function.function.lower(), rank)
-    result = _FORMULAS[function.function](unit, *operands, *function.constants)
+    result = FORMULAS[function.function](unit, *operands, *function.constants)
     assert isinstance(result, View)
     return result
 

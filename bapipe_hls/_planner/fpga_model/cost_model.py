@@ -13,13 +13,12 @@ from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.bands import BandError
-from bapipe_hls._fpga.shape import Extras
+from bapipe_hls._fpga.shape import EngineFeatures
 from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Role
 from bapipe_hls._ir.views import ceil_div, round_up
-from bapipe_hls._planner.arrangement import Arrangement, Splits, Stage, StageCost
 from bapipe_hls._planner.cost_model import (
     CostModel,
     MemoryDemand,
@@ -27,11 +26,12 @@ from bapipe_hls._planner.cost_model import (
     Vector,
     copies_per_weight,
 )
-from bapipe_hls._planner.design import Design, NetworkOptions, message_bytes
+from bapipe_hls._planner.execution import ExecutionPlan, Splits, Stage, StageCost
+from bapipe_hls._planner.fpga_model.design import FpgaDesign, NetworkOptions, message_bytes
 from bapipe_hls._planner.fpga_model.engines import LANES, EngineChoices, passes_for, shapes_for
+from bapipe_hls._planner.fpga_model.ports import buffer_bytes
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.ports import buffer_bytes
 from bapipe_hls._planner.routes import host_all_reduce
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.simulator import StageTimes
@@ -150,9 +150,9 @@ class FpgaCostModel:
             worker, self._costs.layers(range(first, end)), options.shapes[0], passes.recomputes
         )
 
-    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> ExecutionPlan:
         paged = len(self.network.store.copies) * self._pages
-        return Design(
+        return FpgaDesign(
             cluster,
             schedule,
             tuple(replace(x, paged=paged) for x in stages),
@@ -160,8 +160,8 @@ class FpgaCostModel:
             self._known,
         )
 
-    def tighten(self, failed: Arrangement) -> None:
-        assert isinstance(failed, Design)
+    def tighten(self, failed: ExecutionPlan) -> None:
+        assert isinstance(failed, FpgaDesign)
         for index, (stage, kernel) in enumerate(zip(failed.stages, failed.kernels, strict=True)):
             layout = kernel.program.layout
             where, buffers = self._costs.where(stage.layers), buffer_bytes(kernel.program)
@@ -209,7 +209,9 @@ class FpgaSearchSpace:
     def _lanes(self) -> list[int]:
         """The word widths for which the largest worker can hold an engine, from the widest."""
         number_format = self.recipe.number_format
-        return [x for x in LANES if shapes_for(self._largest, number_format, x, Extras(), x)]
+        return [
+            x for x in LANES if shapes_for(self._largest, number_format, x, EngineFeatures(), x)
+        ]
 
     def _weight_bytes(self, values: int) -> int:
         """The least on-chip memory that so many trained weights need in this tier."""
@@ -273,8 +275,8 @@ class FpgaSearchSpace:
         usual = 1 << (room.bit_length() - 1)  # rounded down to a power of two
         return max(int(usual * factor), 64 * lanes)
 
-    def cost_model_of(self, execution: Arrangement) -> CostModel:
-        assert isinstance(execution, Design)
+    def cost_model_of(self, execution: ExecutionPlan) -> CostModel:
+        assert isinstance(execution, FpgaDesign)
         options = NetworkOptions.of(execution.network)
         pages = any(stage.paged for stage in execution.stages)
         return FpgaCostModel(options.compiled(self.graph, self.recipe, execution.samples), pages)

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from bapipe_hls._cluster.cluster import Worker
 from bapipe_hls._fpga.kernel import place
-from bapipe_hls._fpga.passes.routines import Passes
-from bapipe_hls._fpga.shape import ADDER_KINDS, EngineShape, Extras
+from bapipe_hls._fpga.shape import ADDER_KINDS, EngineFeatures, EngineShape
+from bapipe_hls._fpga.stage import PassSchedule
 from bapipe_hls._fpga.units.engine import logic_of
 from bapipe_hls._fpga.units.memories import placements
 from bapipe_hls._ir.number_format import NumberFormat
-from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.cost_model import MemoryDemand, RangeTable, Vector
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import ExecutionPlan, Stage
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
+from bapipe_hls._planner.fpga_model.ports import beside_the_kernel, dram_pace, largest_buffer_bytes
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
-from bapipe_hls._planner.ports import beside_the_kernel, dram_pace, largest_buffer_bytes
 from bapipe_hls._resources import Resources
 
 LANES = (32, 16, 8, 4)  # the values in a word
@@ -39,7 +39,11 @@ def _room(worker: Worker) -> Resources:
 
 
 def shapes_for(
-    worker: Worker, number_format: NumberFormat, lanes: int, extras: Extras, widest_beat: int
+    worker: Worker,
+    number_format: NumberFormat,
+    lanes: int,
+    features: EngineFeatures,
+    widest_beat: int,
 ) -> list[EngineShape]:
     """The shapes that the worker has the DSPs and LUTs for, from the smallest.
 
@@ -50,15 +54,15 @@ def shapes_for(
         EngineShape(number_format, lanes, p * lanes, q * lanes, v * lanes, beat)
         for p, q, v in product(ARRAY_WORDS, ARRAY_WORDS, VECTOR_WORDS)
     ]
-    fitting = [x for shape in shapes for x in _fitted(shape, extras, room)]
-    return fitting or _fitted(replace(shapes[0], vector_folds=2), extras, room)
+    fitting = [x for shape in shapes for x in _fitted(shape, features, room)]
+    return fitting or _fitted(replace(shapes[0], vector_folds=2), features, room)
 
 
-def _fitted(shape: EngineShape, extras: Extras, room: Resources) -> list[EngineShape]:
+def _fitted(shape: EngineShape, features: EngineFeatures, room: Resources) -> list[EngineShape]:
     """The shape if it fits, or else nothing. Float adders move to the fabric if DSPs are short."""
-    while logic_of(shape, extras).dsp > room.dsp and shape.fabric_adders < ADDER_KINDS:
+    while logic_of(shape, features).dsp > room.dsp and shape.fabric_adders < ADDER_KINDS:
         shape = replace(shape, fabric_adders=shape.fabric_adders + 1)
-    dsp, lut = logic_of(shape, extras)
+    dsp, lut = logic_of(shape, features)
     return [shape] * (dsp <= room.dsp and lut <= room.lut)
 
 
@@ -86,10 +90,10 @@ class BestEngines(NamedTuple):
         )
 
 
-def passes_for(demand: MemoryDemand) -> list[Passes]:
+def passes_for(demand: MemoryDemand) -> list[PassSchedule]:
     """The ways to meet a demand: without recomputation and with it, as far as it allows."""
     return [
-        Passes(demand.in_flight, again, demand.splits_backward)
+        PassSchedule(demand.in_flight, again, demand.splits_backward)
         for again in demand.recompute_options
     ]
 
@@ -101,7 +105,7 @@ class EngineChoices:
         network = costs.network
         self.shapes, self._for_any_layer = (
             shapes_for(worker, network.recipe.number_format, network.lanes, x, network.widest_beat)
-            for x in (costs.extras_before_loss, costs.extras)
+            for x in (costs.extras_before_loss, costs.features)
         )
         self.shapes += [x for x in self._for_any_layer if x not in self.shapes]
         beat = worker.board.beat_lanes(network.widest_beat)
@@ -110,7 +114,7 @@ class EngineChoices:
             largest_buffer_bytes(worker, beat),
         )
         self._costs, self._site = costs, worker
-        self._refused: set[tuple[Passes, EngineShape, tuple[int, int]]] = set()
+        self._refused: set[tuple[PassSchedule, EngineShape, tuple[int, int]]] = set()
         self._best: dict[object, BestEngines] = {}
         self._overfull: dict[object, NDArray[np.bool_]] = {}
 
@@ -121,7 +125,7 @@ class EngineChoices:
         cycles = [np.full(self._costs.count, np.inf), *(np.diff(x.sum(axis=0)) for x in running)]
         return np.asarray(np.min(cycles, axis=0) / self._site.hertz)
 
-    def refuse(self, layers: range, shape: EngineShape, passes: Passes) -> None:
+    def refuse(self, layers: range, shape: EngineShape, passes: PassSchedule) -> None:
         """Rules out a shape for these layers, since its compiled kernel did not fit."""
         self._refused.add((passes, shape, self._costs.where(layers)))
 
@@ -130,29 +134,29 @@ class EngineChoices:
         self._best = {demand: best for demand, best in self._best.items() if demand is None}
         self._overfull.clear()
 
-    def memory_share(self, shape: EngineShape, passes: Passes) -> RangeTable:
+    def memory_share(self, shape: EngineShape, passes: PassSchedule) -> RangeTable:
         """The least share of BRAM or of URAM, whichever is scarcer, that each range takes."""
         budget, costs = _room(self._site), self._costs
-        options = placements(shape, costs.sizes(shape, passes), costs.roms, costs.extras)
+        options = placements(shape, costs.sizes(shape, passes), costs.roms, costs.features)
         shares = [
             np.maximum(blocks.bram18 / budget.bram18, blocks.uram / max(budget.uram, 1e-9))
             for _, blocks in options
         ]
         return np.asarray(np.minimum.reduce(shares))
 
-    def dram_share(self, demand: MemoryDemand, passes: Passes) -> RangeTable:
+    def dram_share(self, demand: MemoryDemand, passes: PassSchedule) -> RangeTable:
         """The share of DRAM that each range takes. Stages on one bank get equal parts of it."""
         largest, whole = self._costs.dram.sizes(passes, demand.streams)
         room = self._site.bank_bytes / demand.bank_sharers
         return np.asarray(np.maximum(largest / self._largest_buffer, whole / room))
 
-    def least_share(self, demand: MemoryDemand, passes: Passes) -> RangeTable:
+    def least_share(self, demand: MemoryDemand, passes: PassSchedule) -> RangeTable:
         """The share of the scarcest memory that each range would take on the smallest engine."""
         return np.maximum(
             self.memory_share(self.shapes[0], passes), self.dram_share(demand, passes)
         )
 
-    def overfills_dram(self, demand: MemoryDemand, passes: Passes) -> NDArray[np.bool_]:
+    def overfills_dram(self, demand: MemoryDemand, passes: PassSchedule) -> NDArray[np.bool_]:
         if (key := (passes, demand.streams, demand.bank_sharers)) not in self._overfull:
             self._overfull[key] = self.dram_share(demand, passes) > 1
         return self._overfull[key]
@@ -168,7 +172,7 @@ class EngineChoices:
             self._best[demand] = reduce(BestEngines.or_better, options)
         return self._best[demand]
 
-    def _fastest(self, passes: Passes | None) -> BestEngines:
+    def _fastest(self, passes: PassSchedule | None) -> BestEngines:
         """The best of the shapes whose memories fit on chip."""
         key = passes and (passes.recomputes, self._costs.memory_class(passes))
         if key not in self._best:
@@ -177,9 +181,9 @@ class EngineChoices:
             best = BestEngines(
                 np.full(size, np.inf), np.full(size, np.inf), np.zeros(size, np.int8), recomputes
             )
-            smallest = logic_of(self.shapes[0], Extras()).lut
+            smallest = logic_of(self.shapes[0], EngineFeatures()).lut
             for index, seconds in enumerate(self._seconds(passes)):
-                growth = logic_of(self.shapes[index], Extras()).lut / smallest
+                growth = logic_of(self.shapes[index], EngineFeatures()).lut / smallest
                 score = seconds * (1 + _SIZE_PENALTY * np.log2(growth))
                 better = score < best.score
                 np.copyto(best.score, score, where=better)
@@ -188,7 +192,7 @@ class EngineChoices:
             self._best[key] = best
         return self._best[key]
 
-    def _seconds(self, passes: Passes | None) -> Iterator[RangeTable]:
+    def _seconds(self, passes: PassSchedule | None) -> Iterator[RangeTable]:
         """For each shape, the time of every range, or infinity where it does not fit."""
         costs, recomputes = self._costs, bool(passes and passes.recomputes)
         for shape in self.shapes:
@@ -212,27 +216,27 @@ class EngineChoices:
             yield seconds
 
 
-def with_least_paging(found: Arrangement) -> Arrangement:
+def with_least_paging(found: ExecutionPlan) -> ExecutionPlan:
     """Keeps on chip as many weights of each paging stage as there is room for."""
-    if not isinstance(found, Design) or not any(stage.paged for stage in found.stages):
+    if not isinstance(found, FpgaDesign) or not any(stage.paged for stage in found.stages):
         return found
     return replace(found, stages=tuple(least_paged(found, i) for i in range(len(found.stages))))
 
 
-def least_paged(design: Design, index: int) -> Stage:
+def least_paged(design: FpgaDesign, index: int) -> Stage:
     """That stage with the fewest paged weights that still fit. An estimate finds where to start."""
     stage, kernel = design.stages[index], design.kernels[index]
-    pager, budget = kernel.program.layout.pager, stage.worker.budget
+    paging, budget = kernel.program.layout.paging, stage.worker.budget
 
     def should_fit(paged: int) -> bool:
         """The window for paged weights is taken to keep its size, unless none is paged."""
         sizes = Counter(kernel.program.sizes)
         for name, packed in (("weights", True), ("state", False)):
-            own = [x.size for x in pager.paged[paged:] if pager.is_packed(x) == packed]
+            own = [x.size for x in paging.paged[paged:] if paging.is_packed(x) == packed]
             sizes[name] += sum(own) - max(own, default=0) * (packed and not paged)
         return not place(kernel.program, budget, kernel.beside, sizes).resources.excesses(budget)
 
-    counts = range(len(pager.paged))
+    counts = range(len(paging.paged))
     for paged in counts[0 if should_fit(0) else bisect_left(counts, True, key=should_fit) :]:
         if not design.kernel_for(index, replace(stage, paged=paged)).resources.excesses(budget):
             return replace(stage, paged=paged)

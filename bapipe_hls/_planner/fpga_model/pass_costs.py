@@ -11,13 +11,13 @@ import numpy as np
 
 from bapipe_hls._fpga.isa import entry_count
 from bapipe_hls._fpga.program import lower
-from bapipe_hls._fpga.shape import EngineShape, Extras
+from bapipe_hls._fpga.shape import EngineFeatures, EngineShape
 from bapipe_hls._fpga.tasks import Block, Burst, Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import Counts
 from bapipe_hls._fpga.units.movers import Mover, burst_cycles, phase_cycles
 from bapipe_hls._ir.primitive import Access, Op
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Home
 from bapipe_hls._planner.cost_model import RangeTable
 
@@ -53,7 +53,7 @@ def _form(task: Task) -> object:
     return flags, p.extents, tuple(map(form_of, (p.out, *p.operands)))
 
 
-def band_floats(bursts: Sequence[Burst], tier: Tier) -> int:
+def band_floats(bursts: Sequence[Burst], tier: DramTier) -> int:
     """The floats of on-chip memory that the bursts' bands fill."""
     return sum(x.band.size >> (x.band.buffer in tier.bf16) for x in bursts)
 
@@ -61,7 +61,7 @@ def band_floats(bursts: Sequence[Burst], tier: Tier) -> int:
 class PassCosts:
     """`passes` has each pass's blocks. A task's owner is the number of the cut point before it."""
 
-    def __init__(self, passes: Sequence[Sequence[Block]], layers: int, tier: Tier) -> None:
+    def __init__(self, passes: Sequence[Sequence[Block]], layers: int, tier: DramTier) -> None:
         self._shape = (len(passes), layers)
         examples: dict[object, tuple[int, Task]] = {}
         tasks, phases = [], list[tuple[int, ...]]()
@@ -84,9 +84,13 @@ class PassCosts:
         totals = np.bincount(self._owners, by_task, math.prod(self._shape)).reshape(self._shape)
         return np.pad(totals.cumsum(axis=1), ((0, 0), (1, 0))).astype(float)
 
-    def running_cycles(self, shape: EngineShape, extras: Extras, dram_pace: int) -> RangeTable:
+    def running_cycles(
+        self, shape: EngineShape, features: EngineFeatures, dram_pace: int
+    ) -> RangeTable:
         """For each pass, the cycles up to each cut point."""
-        by_task = (self._unit(shape, extras, True) + self._unit(shape, extras, False))[self._forms]
+        by_task = (self._unit(shape, features, True) + self._unit(shape, features, False))[
+            self._forms
+        ]
         engine = np.bincount(self._phases, by_task, len(self._steps)).astype(np.int64)
         reader, writer = (
             Mover(bursts * burst_cycles(0) + floats // shape.beat_lanes, floats // shape.beat_lanes)
@@ -95,7 +99,7 @@ class PassCosts:
         whole = self._steps * phase_cycles(self._bands, reader, engine, writer, dram_pace)
         return self._running(by_task * (whole / np.maximum(engine, 1))[self._phases])
 
-    def _unit(self, shape: EngineShape, extras: Extras, array: bool) -> Counts:
+    def _unit(self, shape: EngineShape, features: EngineFeatures, array: bool) -> Counts:
         """For each form of task, its cycles on the array, or else on the vector unit.
 
         Neither depends on the size of the other unit, so many engines share one result.
@@ -105,7 +109,7 @@ class PassCosts:
         if key not in self._by_form:
             self._by_form[key] = np.array(
                 [
-                    instruction_cycles(lower(x, shape), shape, extras)
+                    instruction_cycles(lower(x, shape), shape, features)
                     if (x.primitive.op in _ON_THE_ARRAY) == array
                     else 0
                     for x in self.examples

@@ -11,14 +11,14 @@ from dataclasses import replace
 from bapipe_hls._cluster.board import Board, Device
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._planner.arrangement import Arrangement
-from bapipe_hls._planner.design import Design
-from bapipe_hls._planner.ports import allocated_bytes
+from bapipe_hls._planner.execution import ExecutionPlan
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
+from bapipe_hls._planner.fpga_model.ports import allocated_bytes
 
 
-def pools_needed(plan: Arrangement) -> dict[int, int]:
+def pools_needed(plan: ExecutionPlan) -> dict[int, int]:
     """The bytes needed by each stage that outgrows its board's pool, but not its board's memory."""
-    if not isinstance(plan, Design):
+    if not isinstance(plan, FpgaDesign):
         return {}
     sizes = zip(
         (stage.worker for stage in plan.stages), map(allocated_bytes, plan.programs), strict=True
@@ -34,7 +34,7 @@ def boot_setting(size: int) -> str:
     return f"cma={math.ceil(size / 2**20)}M"
 
 
-def pool_warnings(plan: Arrangement) -> Iterator[str]:
+def pool_warnings(plan: ExecutionPlan) -> Iterator[str]:
     for index, needed in pools_needed(plan).items():
         worker = plan.stages[index].worker
         yield (
@@ -57,7 +57,7 @@ def confined_to_pools(cluster: Cluster) -> Cluster:
     return replace(cluster, devices=tuple(map(confined, cluster.devices)))
 
 
-def moved_to(cluster: Cluster, plan: Arrangement) -> Arrangement:
+def moved_to(cluster: Cluster, plan: ExecutionPlan) -> ExecutionPlan:
     """The same stages on the corresponding workers of `cluster`."""
     workers = {(worker.position, worker.region): worker for worker in cluster.workers}
     stages = (replace(x, worker=workers[x.worker.position, x.worker.region]) for x in plan.stages)

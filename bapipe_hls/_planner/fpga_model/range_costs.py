@@ -16,17 +16,17 @@ from itertools import chain, pairwise
 import numpy as np
 
 from bapipe_hls._fpga.compile import compile_layers
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room
-from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._fpga.passes.routines import Passes
-from bapipe_hls._fpga.passes.state import State
 from bapipe_hls._fpga.program import Program, lower
-from bapipe_hls._fpga.shape import EngineShape, extras_for
+from bapipe_hls._fpga.shape import EngineShape, features_for
+from bapipe_hls._fpga.stage import PassSchedule
+from bapipe_hls._fpga.state import State
 from bapipe_hls._fpga.tasks import Block, Task
 from bapipe_hls._fpga.units.cursors import PARTIAL_ROWS
 from bapipe_hls._fpga.units.engine import instruction_cycles
-from bapipe_hls._fpga.units.memories import Counts, Tables, table_blocks
+from bapipe_hls._fpga.units.memories import Counts, TableLengths, table_blocks
 from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
 from bapipe_hls._ir.primitive import Primitive, buffers_of, copy
 from bapipe_hls._ir.views import Buffer, Home
@@ -72,14 +72,14 @@ class RangeCosts:
             for (name, way), part in zip(directions.items(), parts, strict=True)
         }
         compiled = compile_layers(network, sections, pages)
-        blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.pager
+        blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.paging
 
         self._passes = PassCosts(blocks, self.count, network.tier)
         self.tasks = sum(len(block.tasks) for block in chain(*blocks))
         primitives = [*(task.primitive for task in self._passes.examples), *self._update]
-        self.extras = extras_for(primitives, network.tier.band_values is not None)
+        self.features = features_for(primitives, network.tier.band_values is not None)
         before_loss = chain(*(layer for part in parts for layer in part[:-1]), self._update)
-        self.extras_before_loss = extras_for(before_loss, self.extras.uses_dram)
+        self.extras_before_loss = features_for(before_loss, self.features.uses_dram)
         self._running: dict[tuple[EngineShape, int], RangeTable] = {}
         self._update_cycles: dict[tuple[int, int], float] = {}
 
@@ -112,17 +112,17 @@ class RangeCosts:
         ).T
 
     def _count_parameters(self, used: _ByLayer, state: State) -> None:
-        pager, copies = self._pager, copies_per_weight(self.network.recipe)
+        paging, copies = self._pager, copies_per_weight(self.network.recipe)
         self.trained = self._union(used, lambda b: b.home is Home.TRAINED)
         self._trained_in_dram = self._union(
             used, lambda b: b.home is Home.TRAINED and b in state.in_dram
         )
         held = self._union(
-            used, lambda b: b in state.on_chip or (b in pager.resident and not pager.is_packed(b))
+            used, lambda b: b in state.on_chip or (b in paging.resident and not paging.is_packed(b))
         )
         self._state = held + (self.trained - self._trained_in_dram) * (copies - 1)
         self._weights = self._union(
-            used, lambda b: pager.is_packed(b) and (b in state.on_chip or b in pager.resident)
+            used, lambda b: paging.is_packed(b) and (b in state.on_chip or b in paging.resident)
         )
 
     def _dram_costs(
@@ -134,7 +134,7 @@ class RangeCosts:
         fixed_in_dram = self._union(used, lambda b: b.home is Home.FIXED and b in state.in_dram)
 
         def stash(buffers: _ByLayer) -> Counts:
-            uses_dram = self.extras.uses_dram
+            uses_dram = self.features.uses_dram
             return self._union(
                 buffers, lambda b: uses_dram and b.home is Home.ACTIVATION, tier.floats
             )
@@ -200,7 +200,7 @@ class RangeCosts:
         self, block: Block, stashed: set[Buffer]
     ) -> Iterator[tuple[Sequence[Task], Counter[str]]]:
         """For each group of tasks that run together, the scratch space that they need."""
-        tier, pager = self.network.tier, self._pager
+        tier, paging = self.network.tier, self._pager
         for phase in block.phases:
             yield (
                 phase.tasks,
@@ -213,7 +213,7 @@ class RangeCosts:
                 needs = Counter[str]()
                 for b in buffers_of(task.primitive for task in tasks):
                     if b.home is Home.WINDOW:
-                        name = "weights" if pager.is_packed(b) else "state"
+                        name = "weights" if paging.is_packed(b) else "state"
                         needs[name] = max(needs[name], b.size)
                     elif b.home in (Home.ACTIVATION, Home.PASSING) and b not in stashed:
                         needs["tensors"] += b.size
@@ -251,11 +251,11 @@ class RangeCosts:
     @property
     def _stash_in_transit(self) -> Counts:
         """Small activations, which wait in DRAM but lie on chip during a pass."""
-        return self._stash * self.extras.uses_dram
+        return self._stash * self.features.uses_dram
 
-    def _tensors(self, passes: Passes) -> Counts:
+    def _tensors(self, passes: PassSchedule) -> Counts:
         scratch = self._peaks["tensors"]
-        if self.extras.uses_dram:
+        if self.features.uses_dram:
             return scratch + self._stash_in_transit
         if passes.recomputes:
             return np.asarray(
@@ -265,14 +265,14 @@ class RangeCosts:
             self._split_stash if passes.splits_backward else self._stash
         )
 
-    def memory_class(self, passes: Passes) -> object:
+    def memory_class(self, passes: PassSchedule) -> object:
         """A key that is equal for passes that take the same memory on chip."""
-        return None if self.extras.uses_dram else passes
+        return None if self.features.uses_dram else passes
 
-    def bytes_on_chip(self, passes: Passes) -> Counts:
+    def bytes_on_chip(self, passes: PassSchedule) -> Counts:
         return np.asarray(4 * self._tensors(passes) + self.persistent_bytes)
 
-    def sizes(self, shape: EngineShape, passes: Passes) -> dict[str, Counts]:
+    def sizes(self, shape: EngineShape, passes: PassSchedule) -> dict[str, Counts]:
         """How many values each of the engine's memories must hold."""
         room = band_room(self.network) // (1 if self.network.tier.holds_state else 2)
         return {
@@ -291,7 +291,7 @@ class RangeCosts:
         entries, phases, bursts = (
             over_ranges(x).astype(np.int64) for x in self._passes.running_rows(shape)
         )
-        return table_blocks(Tables(entries, phases, bursts, 3 * self.network.micro_batches))
+        return table_blocks(TableLengths(entries, phases, bursts, 3 * self.network.micro_batches))
 
     def running_cycles(self, shape: EngineShape, pace: int) -> RangeTable:
         """The cycles up to each cut point, in three rows: forward, backward and weight gradients.
@@ -299,7 +299,7 @@ class RangeCosts:
         `pace` is the DRAM bank's.
         """
         if (shape, pace) not in self._running:
-            self._running[shape, pace] = self._passes.running_cycles(shape, self.extras, pace)
+            self._running[shape, pace] = self._passes.running_cycles(shape, self.features, pace)
         return self._running[shape, pace]
 
     def update_cycles(
@@ -308,7 +308,7 @@ class RangeCosts:
         """The cycles to clear and update the weights of every range, or of the one at `where`."""
         if (unit := (shape.vector_lanes, shape.vector_folds)) not in self._update_cycles:
             steps = (lower(Task("", p), shape) for p in self._update)
-            cycles = sum(instruction_cycles(x, shape, self.extras) for x in steps)
+            cycles = sum(instruction_cycles(x, shape, self.features) for x in steps)
             self._update_cycles[unit] = cycles / _SAMPLE_POOL
         packing = 2 * (1 + 1 / shape.lanes) / shape.columns * shape.number_format.shares_exponents
         each = self._update_cycles[unit] + packing
@@ -336,7 +336,7 @@ class RangeCosts:
         moving = (floats + in_dram * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
         # The engine's copy of the first chunk has nothing to hide behind.
         moving += np.minimum(floats - in_dram, tensors * band_room(self.network)) / shape.lanes
-        return np.asarray(moving + tensors * (burst_cycles(0) + self.extras.vector_depth))
+        return np.asarray(moving + tensors * (burst_cycles(0) + self.features.vector_depth))
 
 
 def _inputs_of(layer: Sequence[Primitive]) -> list[Buffer]:
@@ -360,9 +360,9 @@ class DramCosts:
     activations: Counts  # across each cut
     activations_in_dram: Counts  # those of them that are too large for the chip
     gradients: Counts
-    _missed: dict[tuple[Passes, Streams], Counts] = field(default_factory=dict)
+    _missed: dict[tuple[PassSchedule, Streams], Counts] = field(default_factory=dict)
 
-    def sizes(self, passes: Passes, streams: Streams) -> Counts:
+    def sizes(self, passes: PassSchedule, streams: Streams) -> Counts:
         """Two tables, in bytes: the largest buffer, and all buffers together."""
         is_first = np.arange(len(self.activations))[:, None] == 0
         arriving, leaving = self.activations[:, None], self.activations[None, :]
@@ -382,7 +382,7 @@ class DramCosts:
         return np.asarray(bound + self._missed.get((passes, streams), 0))
 
     def tighten(
-        self, passes: Passes, streams: Streams, where: tuple[int, int], buffers: Sequence[int]
+        self, passes: PassSchedule, streams: Streams, where: tuple[int, int], buffers: Sequence[int]
     ) -> None:
         """Any range that contains a compiled stage is underrated as much as that stage was."""
         sizes, (first, end) = self.sizes(passes, streams), where

@@ -16,9 +16,9 @@ from bapipe_hls._frontend.model import Model
 from bapipe_hls._frontend.source.structure import name_of
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._planner.arrangement import Splits
 from bapipe_hls._planner.cost_model import SearchSpace
-from bapipe_hls._planner.subjects import computed_from_weights
+from bapipe_hls._planner.execution import Splits
+from bapipe_hls._planner.inputs import computed_from_weights
 from bapipe_hls._text import listed
 
 # What the importer and the planner append to a node's name when they make several layers of it.

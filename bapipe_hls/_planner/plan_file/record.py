@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.tables import Rate, Table
 from bapipe_hls._fpga.shape import ADDER_KINDS
-from bapipe_hls._planner.gpu.measured import MOST_RUNS, Run
+from bapipe_hls._planner.gpu_model.measured import MOST_RUNS, Run
 
 VERSION = 1
 MOST_WORKERS = 4096  # this version of the format allows 1,024 boards of four regions

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from bapipe_hls._cluster.cluster import Cluster
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.passes.bands import BandError
-from bapipe_hls._planner.arrangement import Arrangement, Stage
 from bapipe_hls._planner.cost_model import CostModel
-from bapipe_hls._planner.design import Design, NetworkOptions
+from bapipe_hls._planner.execution import ExecutionPlan, Stage
 from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
+from bapipe_hls._planner.fpga_model.design import FpgaDesign, NetworkOptions
 from bapipe_hls._planner.fpga_model.engines import least_paged
-from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
+from bapipe_hls._planner.gpu_model.cost_model import GpuDesign, GpuSearchSpace
 from bapipe_hls._planner.search.cuts import Configuration, Partitioner
 from bapipe_hls._schedules.registry import schedule_named
 
@@ -38,7 +38,7 @@ class StoredPlan:
     options: NetworkOptions | None  # for FPGAs
 
 
-def fitted(stored: StoredPlan) -> tuple[Arrangement, str | None]:
+def fitted(stored: StoredPlan) -> tuple[ExecutionPlan, str | None]:
     """The plan as stored if it fits; or else one that was fitted again, and a notice of that.
 
     A plan that overfills only a real board's DRAM counts as fitting, since it runs in emulation.
@@ -65,14 +65,14 @@ def fitted(stored: StoredPlan) -> tuple[Arrangement, str | None]:
     raise InputError(f"{cause} Nothing else fits with this cut and schedule. Plan again.")
 
 
-def _as_stored(stored: StoredPlan) -> Arrangement:
+def _as_stored(stored: StoredPlan) -> ExecutionPlan:
     space, schedule = stored.space, schedule_named(stored.schedule_name).name
     if isinstance(space, GpuSearchSpace):
         profile = space.profile_for(stored.samples)
-        return ProfiledDesign(stored.cluster, schedule, stored.stages, profile, space.recipe)
+        return GpuDesign(stored.cluster, schedule, stored.stages, profile, space.recipe)
     assert stored.options
     network = stored.options.compiled(space.graph, space.recipe, stored.samples)
-    return Design(stored.cluster, schedule, stored.stages, network)
+    return FpgaDesign(stored.cluster, schedule, stored.stages, network)
 
 
 def _cost_models(stored: StoredPlan) -> Iterator[tuple[CostModel, NetworkOptions | None]]:
@@ -87,7 +87,7 @@ def _cost_models(stored: StoredPlan) -> Iterator[tuple[CostModel, NetworkOptions
         yield cost_model, NetworkOptions.of(cost_model.network)
 
 
-def _fit(stored: StoredPlan, costs: CostModel, kept: Mapping[int, Stage]) -> Arrangement | None:
+def _fit(stored: StoredPlan, costs: CostModel, kept: Mapping[int, Stage]) -> ExecutionPlan | None:
     """Gives each stage that is not `kept` the fastest engine that turns out to fit.
 
     Where the estimates narrowly find none, the leanest is built all the same, to be sure.
@@ -117,8 +117,8 @@ def _fit(stored: StoredPlan, costs: CostModel, kept: Mapping[int, Stage]) -> Arr
         costs.tighten(built)
 
 
-def _with_least_paging(found: Arrangement, kept: Mapping[int, Stage]) -> Arrangement:
-    if not isinstance(found, Design):
+def _with_least_paging(found: ExecutionPlan, kept: Mapping[int, Stage]) -> ExecutionPlan:
+    if not isinstance(found, FpgaDesign):
         return found
     stages = (
         least_paged(found, index) if stage.paged and index not in kept else stage
@@ -127,7 +127,7 @@ def _with_least_paging(found: Arrangement, kept: Mapping[int, Stage]) -> Arrange
     return replace(found, stages=tuple(stages))
 
 
-def _notice(stored: StoredPlan, found: Arrangement, cause: str) -> str:
+def _notice(stored: StoredPlan, found: ExecutionPlan, cause: str) -> str:
     changes = [
         f"stage {index} {' and '.join(own)}"
         for index, pair in enumerate(zip(stored.stages, found.stages, strict=True))
@@ -135,7 +135,7 @@ def _notice(stored: StoredPlan, found: Arrangement, cause: str) -> str:
     ]
     changes = [_first_few(changes)] if changes else []
     advice = "Planning again may find a faster plan."
-    if isinstance(found, Design) and stored.options:
+    if isinstance(found, FpgaDesign) and stored.options:
         changes[:0] = _network_changes(stored.options, NetworkOptions.of(found.network))
         advice = f"Bitstreams of the stored engines must be built again. {advice}"
     return (

@@ -19,14 +19,14 @@ from bapipe_hls._fpga.shape import EngineShape
 from bapipe_hls._frontend.model import Model, load
 from bapipe_hls._frontend.saving import write_model
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._planner.arrangement import Arrangement, Stage
-from bapipe_hls._planner.design import Design, NetworkOptions
-from bapipe_hls._planner.gpu.measured import Run, measured_sizes
+from bapipe_hls._planner.execution import ExecutionPlan, Stage
+from bapipe_hls._planner.fpga_model.design import FpgaDesign, NetworkOptions
+from bapipe_hls._planner.gpu_model.measured import Run, measured_sizes
+from bapipe_hls._planner.inputs import check_schedule, graph_for, search_space
 from bapipe_hls._planner.plan_file.layers import match_layers
 from bapipe_hls._planner.plan_file.record import MOST_WORKERS, VERSION, PlanRecord, StageRecord
 from bapipe_hls._planner.plan_file.refit import StoredPlan, fitted
-from bapipe_hls._planner.runners_up import RunnerUp
-from bapipe_hls._planner.subjects import check_schedule, graph_for, search_space
+from bapipe_hls._planner.search.runners_up import RunnerUp
 from bapipe_hls._recipe.recipe import Recipe, check_passes, samples_per_micro_batch
 from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES, SCHEDULES
 
@@ -34,14 +34,18 @@ from bapipe_hls._schedules.registry import DATA_PARALLEL, SCHEDULE_NAMES, SCHEDU
 class OpenedPlan(NamedTuple):
     model: Model
     graph: Graph | None  # None for a PipeDream profile
-    execution: Arrangement
+    execution: ExecutionPlan
     runners_up: Sequence[RunnerUp]
     runs: Sequence[Run]  # of a measured profile
     notices: Sequence[str]  # of what had to be changed to open it
 
 
 def write_plan(
-    path: Path, model: Model, plan: Arrangement, runners_up: Sequence[RunnerUp], runs: Sequence[Run]
+    path: Path,
+    model: Model,
+    plan: ExecutionPlan,
+    runners_up: Sequence[RunnerUp],
+    runs: Sequence[Run],
 ) -> None:
     model_path = model.path or path.with_name(f"{path.stem}-{model._digest[:12]}.onnx")
     # A side file's name is part of the model that names it, and so of that model's digest.
@@ -68,7 +72,7 @@ def write_plan(
         "runners_up": [runner_up._asdict() for runner_up in runners_up],
         "profile": runs,
     }
-    if isinstance(plan, Design):
+    if isinstance(plan, FpgaDesign):
         fields |= NetworkOptions.of(plan.network)._asdict()
     record = PlanRecord.model_validate(fields | vars(plan.recipe))
     write_atomically(

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from enum import IntEnum
 
-from bapipe_hls._planner.arrangement import Arrangement
+from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._planner.search.cuts import Candidate, Configuration, Effort
 
 THOROUGH, QUICK = 30_000, 2_000  # how much effort a search gets
@@ -28,7 +28,7 @@ class _Level(IntEnum):
     ROUGH = 2
 
 
-def fastest(configs: Sequence[Configuration], effort: float = THOROUGH) -> Arrangement | None:
+def fastest(configs: Sequence[Configuration], effort: float = THOROUGH) -> ExecutionPlan | None:
     """The fastest plan that fits, or None if none does."""
     return _Search(configs, effort).run()
 
@@ -47,13 +47,13 @@ class _Search:
         self._queue = [entry for entry in self._queue if math.isfinite(entry[0])]
         heapq.heapify(self._queue)
         self._candidates: dict[int, Candidate] = {}
-        self._finalists: list[Arrangement] = []
+        self._finalists: list[ExecutionPlan] = []
 
     @property
     def _to_beat(self) -> float:
         return min((finalist.step_seconds for finalist in self._finalists), default=math.inf)
 
-    def run(self) -> Arrangement | None:
+    def run(self) -> ExecutionPlan | None:
         while self._queue:
             seconds, level, index = heapq.heappop(self._queue)
             config, looks_faster = self._configs[index], seconds < self._to_beat

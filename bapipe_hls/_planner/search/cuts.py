@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Worker
-from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._planner.arrangement import Arrangement, Stage, StageCost, placement_of, with_routes
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._planner.cost_model import CostModel, MemoryDemand, RangeTable, running_totals
+from bapipe_hls._planner.execution import ExecutionPlan, Stage, StageCost, placement_of, with_routes
 from bapipe_hls._planner.partition import Cuts, Partition, partition
 from bapipe_hls._planner.routes import route, slowest
 from bapipe_hls._schedules.registry import DATA_PARALLEL, schedule_named
@@ -154,7 +154,7 @@ class Configuration:
             )
         ]
 
-    def build(self, stages: Sequence[Stage]) -> Arrangement:
+    def build(self, stages: Sequence[Stage]) -> ExecutionPlan:
         return self.cost_model.build(self.partitioner.cluster, self.schedule.name, stages)
 
     def forget(self) -> None:

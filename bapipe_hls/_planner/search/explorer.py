@@ -14,7 +14,6 @@ import numpy as np
 
 from bapipe_hls._cluster.cluster import Worker
 from bapipe_hls._fpga.passes.bands import BandError
-from bapipe_hls._planner.arrangement import Arrangement, Splits
 from bapipe_hls._planner.cost_model import (
     CostModel,
     SearchSpace,
@@ -22,7 +21,8 @@ from bapipe_hls._planner.cost_model import (
     over_ranges,
     running_totals,
 )
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import ExecutionPlan, Splits
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.fpga_model.engines import LANES, with_least_paging
 from bapipe_hls._planner.fpga_model.pools import (
     boot_setting,
@@ -31,17 +31,17 @@ from bapipe_hls._planner.fpga_model.pools import (
     pools_needed,
 )
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.runners_up import RunnerUp, runners_up
 from bapipe_hls._planner.search.best_first import fastest
 from bapipe_hls._planner.search.cuts import Configuration
 from bapipe_hls._planner.search.request import Request
 from bapipe_hls._planner.search.rewrites import best_order, even_splits
+from bapipe_hls._planner.search.runners_up import RunnerUp, runners_up
 
 _WORTH_A_REWRITE = 0.995  # a rewrite must bring the step down to this share of its time
 
 
 class Exploration(NamedTuple):
-    best: Arrangement | None
+    best: ExecutionPlan | None
     runners_up: Sequence[RunnerUp]
     leanest: CostModel | None  # if nothing fits, the one that needed the least memory
 
@@ -117,7 +117,7 @@ def _explore_tier(space: SearchSpace, request: Request) -> Exploration:
 
 def _fastest_as_given(
     space: SearchSpace, request: Request, cost_models: Sequence[CostModel]
-) -> tuple[Arrangement | None, list[Configuration], CostModel]:
+) -> tuple[ExecutionPlan | None, list[Configuration], CostModel]:
     """Searches without rewriting the model.
 
     It also returns the configurations of the last round that it tried, and that round's leanest
@@ -147,7 +147,7 @@ def _longest_pipeline(request: Request) -> Sequence[Worker]:
     ]
 
 
-def _with_best_rewrite(space: SearchSpace, request: Request, best: Arrangement) -> Arrangement:
+def _with_best_rewrite(space: SearchSpace, request: Request, best: ExecutionPlan) -> ExecutionPlan:
     """Tries reordering and splitting, for the winner's workers and for the longest pipeline."""
     cost_model, winner = space.cost_model_of(best), best
     if len(cost_model.cut_points) <= len(space.names):  # so deep a model has cuts enough
@@ -161,7 +161,7 @@ def _with_best_rewrite(space: SearchSpace, request: Request, best: Arrangement) 
         if order := best_order(space.sources, seconds):
             base, seconds = space.reordered(order), [own[order] for own in seconds]
             winner = _better(winner, _fastest_pipeline(base, request, best, len(workers)))
-        step = best.network.lanes if isinstance(best, Design) else 1
+        step = best.network.lanes if isinstance(best, FpgaDesign) else 1
         if request.split_layers and (splits := _balancing_splits(base, seconds, step)):
             found = _fastest_pipeline(base.split(splits), request, best, len(workers))
             if found and _better(winner, found) is found:
@@ -191,8 +191,8 @@ def splits_for_memory(space: SearchSpace, request: Request, leanest: CostModel) 
 
 
 def _fastest_pipeline(
-    space: SearchSpace, request: Request, like: Arrangement, stages: int
-) -> Arrangement | None:
+    space: SearchSpace, request: Request, like: ExecutionPlan, stages: int
+) -> ExecutionPlan | None:
     """Of that many stages, with the micro-batch size and the memory tier of `like`."""
     with suppress(BandError):
         configs = request.configurations([space.cost_model_of(like)], [stages])
@@ -200,11 +200,13 @@ def _fastest_pipeline(
     return None
 
 
-def _better(held: Arrangement, found: Arrangement | None) -> Arrangement:
+def _better(held: ExecutionPlan, found: ExecutionPlan | None) -> ExecutionPlan:
     return found if found and found.step_seconds < _WORTH_A_REWRITE * held.step_seconds else held
 
 
-def _without_unused_splits(base: SearchSpace, request: Request, found: Arrangement) -> Arrangement:
+def _without_unused_splits(
+    base: SearchSpace, request: Request, found: ExecutionPlan
+) -> ExecutionPlan:
     """Joins the parts again where no stage starts between them, unless that is slower."""
     firsts = [found.layer_names[stage.layers.start] for stage in found.stages]
     used = {

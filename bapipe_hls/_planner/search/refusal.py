@@ -7,11 +7,11 @@ from dataclasses import replace
 from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.passes.bands import BandError
-from bapipe_hls._planner.arrangement import Arrangement
 from bapipe_hls._planner.cost_model import CostModel, SearchSpace
-from bapipe_hls._planner.design import Design
+from bapipe_hls._planner.execution import ExecutionPlan
+from bapipe_hls._planner.fpga_model.design import FpgaDesign
+from bapipe_hls._planner.gpu_model.cost_model import GpuDesign
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.profiled import ProfiledDesign
 from bapipe_hls._planner.search.best_first import QUICK, fastest
 from bapipe_hls._planner.search.cuts import Configuration, share_out
 from bapipe_hls._planner.search.explorer import holds_weights, splits_for_memory
@@ -29,7 +29,7 @@ def last_resort(
     cost_model: CostModel | None,
     space_for: Callable[[Recipe], SearchSpace],
     smaller: Iterable[str] = (),
-) -> Arrangement:
+) -> ExecutionPlan:
     """Refuses the model, unless its leanest plan turns out to fit when it is built.
 
     `smaller` is `smaller_steps`. Each of its items costs searches, so they are drawn only where
@@ -75,11 +75,11 @@ def last_resort(
     raise InputError("\n".join(lines))
 
 
-def _overfills_dram(plan: Arrangement) -> bool:
-    return isinstance(plan, Design) and any(map(plan.board_excesses, range(len(plan.stages))))
+def _overfills_dram(plan: ExecutionPlan) -> bool:
+    return isinstance(plan, FpgaDesign) and any(map(plan.board_excesses, range(len(plan.stages))))
 
 
-def _leanest(request: Request, cost_model: CostModel) -> Arrangement | None:
+def _leanest(request: Request, cost_model: CostModel) -> ExecutionPlan | None:
     """The plan whose fullest stage is least full, with one stage or with the most there can be."""
     configs = request.configurations([cost_model])
     longest = max((len(x.workers) for x in configs), default=0)
@@ -87,7 +87,7 @@ def _leanest(request: Request, cost_model: CostModel) -> Arrangement | None:
     return min(attempts, key=lambda attempt: attempt[0], default=(0, None))[1]
 
 
-def _leanest_cut(config: Configuration) -> tuple[float, Arrangement] | None:
+def _leanest_cut(config: Configuration) -> tuple[float, ExecutionPlan] | None:
     """That plan for one configuration, with the share of memory that its fullest stage takes."""
     cost_model, workers, last = (
         config.cost_model,
@@ -113,7 +113,7 @@ def _leanest_cut(config: Configuration) -> tuple[float, Arrangement] | None:
     return memory_share, config.build(stages)
 
 
-def _shortages(plan: Arrangement) -> list[str]:
+def _shortages(plan: ExecutionPlan) -> list[str]:
     """A line for each stage that does not fit."""
     return [
         f"  {plan.describe_stage(index)} needs {' and '.join(excesses)}: {plan.memory_use(index)}."
@@ -123,7 +123,7 @@ def _shortages(plan: Arrangement) -> list[str]:
 
 
 def _remedies(
-    leanest: Arrangement, request: Request, space_for: Callable[[Recipe], SearchSpace]
+    leanest: ExecutionPlan, request: Request, space_for: Callable[[Recipe], SearchSpace]
 ) -> Iterator[str]:
     """Changes that have been tried, each by itself, and fit."""
 
@@ -162,7 +162,7 @@ def _remedies(
         with_sgd = space_for(replace(leanest.recipe, optimizer="sgd"))
         if fits(request, with_sgd, with_sgd.cost_model_of(leanest)):
             yield "with --optimizer sgd"
-    if isinstance(leanest, ProfiledDesign):
+    if isinstance(leanest, GpuDesign):
         most = max(map(leanest.memory_bytes, range(len(leanest.stages))))
         yield f"on devices with {format_size(most * 1.005)} each"
 

@@ -10,9 +10,9 @@ from torch import nn
 import bapipe_hls as bp
 from bapipe_hls._backends.boards.rigs.rehearsal import write_rehearsal
 from bapipe_hls._cluster.catalogue import device_from
+from bapipe_hls._planner.fpga_model.ports import allocated_bytes, buffer_bytes
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.plan import contents_of, design_of
-from bapipe_hls._planner.ports import allocated_bytes, buffer_bytes
 from support import models
 from support.designs import forced_plan
 
@@ -100,7 +100,7 @@ def test_which_regions_share_a_bank(names, sharers):
 
 def test_no_buffer_is_larger_than_xrt_takes(model, roomy, monkeypatch, tmp_path):
     most = max(max(buffer_bytes(x)) for x in design_of(roomy).programs) - 4
-    monkeypatch.setattr("bapipe_hls._planner.ports._MOST_XRT_BYTES", most)
+    monkeypatch.setattr("bapipe_hls._planner.fpga_model.ports._MOST_XRT_BYTES", most)
     plan = bp.plan(model, board(tmp_path, "u50", SMALL_CHIP), stages=2, **OPTIONS)
     assert max(max(buffer_bytes(x)) for x in design_of(plan).programs) <= most
 

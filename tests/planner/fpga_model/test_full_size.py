@@ -5,7 +5,7 @@ import pytest
 import bapipe_hls as bp
 import fpga_rates
 import plan_resnet50
-from bapipe_hls._planner.breakdown import dsp_shares
+from bapipe_hls._planner.fpga_model.breakdown import dsp_shares
 from bapipe_hls._planner.plan import design_of
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._fpga.units.movers import FULL_PACE
+from bapipe_hls._planner.fpga_model.ports import allocated_bytes, dram_pace, link_pace
 from bapipe_hls._planner.plan import design_of
-from bapipe_hls._planner.ports import allocated_bytes, dram_pace, link_pace
 from bapipe_host.board import BoardStage
 from support import models
 from support.designs import forced_plan, sources_of

@@ -6,8 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from bapipe_hls._planner.gpu.footprint import Footprint, loads_of
-from bapipe_hls._planner.gpu.profile import Node, Profile
+from bapipe_hls._planner.gpu_model.footprint import Footprint, loads_of
+from bapipe_hls._planner.gpu_model.profile import Node, Profile
 from bapipe_hls._schedules.actions import Kind, most_in_flight
 from bapipe_hls._schedules.registry import SCHEDULES
 

@@ -11,10 +11,10 @@ import pytest
 import bapipe_hls as bp
 from bapipe_hls._cluster.catalogue import device_from
 from bapipe_hls._cluster.cluster import Cluster, Link
-from bapipe_hls._planner.arrangement import Stage
-from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
+from bapipe_hls._planner.execution import Stage
+from bapipe_hls._planner.gpu_model.cost_model import GpuDesign, GpuSearchSpace
+from bapipe_hls._planner.gpu_model.profile import Node, Profile, Seconds
 from bapipe_hls._planner.plan import contents_of
-from bapipe_hls._planner.profiled import GpuSearchSpace, ProfiledDesign
 from bapipe_hls._planner.search.explorer import explore
 from bapipe_hls._planner.search.request import Request
 from bapipe_hls._recipe.recipe import Recipe
@@ -89,7 +89,7 @@ def every_design(cluster, profile):
 def test_the_search_matches_brute_force(seed):
     cluster, profile_for = random_case(seed)
     designs = (
-        ProfiledDesign(cluster, schedule, tuple(stages), profile, RECIPE)
+        GpuDesign(cluster, schedule, tuple(stages), profile, RECIPE)
         for profile in map(profile_for, SIZES)
         for schedule, stages in every_design(cluster, profile)
     )

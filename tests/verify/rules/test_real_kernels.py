@@ -47,7 +47,7 @@ def assert_sound(plan, index=0):
 
 def test_a_stage_between_two_stream_links(middle):
     program = design_of(middle).programs[1]
-    assert program.extras.uses_dram
+    assert program.features.uses_dram
     assert all(program.layout.streams)
     assert_sound(middle, 1)
 
@@ -65,7 +65,7 @@ def test_each_choice_of_adders(fabric_adders, cnn):
 def test_lookups_and_scans(options, tmp_path):
     model = models.export(sequences.Gnmt(), sequences.copying_task(2)[0], tmp_path / "m.onnx")
     plan = forced_plan(model, 4, 2, even_cuts(model, 2), **options)
-    assert design_of(plan).programs[0].extras.units
+    assert design_of(plan).programs[0].features.units
     assert_sound(plan)
 
 

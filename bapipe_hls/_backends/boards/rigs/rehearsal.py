@@ -54,7 +54,7 @@ def write_rehearsal(plan: Plan, folder: Path, python: str | None = None) -> str:
         write_atomically(path, content)
     # Its own plan has no addresses, so that a rehearsal never reaches for a real board.
     cluster = replace(design.cluster, addresses=(None,) * len(places), commands=tuple(commands))
-    replace(plan, _arrangement=replace(design, cluster=cluster)).save(folder / REHEARSAL_PLAN)
+    replace(plan, _execution=replace(design, cluster=cluster)).save(folder / REHEARSAL_PLAN)
     return backend
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bapipe_hls._backends.torch.layers.call import LayerContext, Mode, with_ndim
+from bapipe_hls._backends.torch.layers.context import LayerContext, Mode, with_ndim
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._ir.rules.elementwise import salt_of
 

@@ -12,7 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from bapipe_hls._backends.torch.layers import functions, recurrent
-from bapipe_hls._backends.torch.layers.call import LayerContext, Mode, with_ndim, with_sample_shape
+from bapipe_hls._backends.torch.layers.context import (
+    LayerContext,
+    Mode,
+    with_ndim,
+    with_sample_shape,
+)
 from bapipe_hls._backends.torch.layers.functions import checked_indices, first_maximum
 from bapipe_hls._backends.torch.layers.primitives import run_primitives
 from bapipe_hls._graph import operations as ops

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bapipe_hls._backends.torch.layers.call import LayerContext, Mode
+from bapipe_hls._backends.torch.layers.context import LayerContext, Mode
 from bapipe_hls._backends.torch.layers.functions import (
     checked_indices,
     dropout_mask,
@@ -55,7 +55,7 @@ def run_primitives(
     for steps, body in scan_groups(layer.primitives):
         for step, primitive in product(range(steps), body):
             interpreter.run(
-                primitive.at_turn({primitive.scan.loop: step} if primitive.scan else {})
+                primitive.at_iteration({primitive.scan.loop: step} if primitive.scan else {})
             )
     return [None if x is None else interpreter.read(whole(x), x.shape) for x in layer.outputs]
 

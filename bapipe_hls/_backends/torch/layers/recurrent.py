@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bapipe_hls._backends.torch.layers.call import LayerContext, Mode
+from bapipe_hls._backends.torch.layers.context import LayerContext, Mode
 from bapipe_hls._backends.torch.layers.functions import evaluate
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand

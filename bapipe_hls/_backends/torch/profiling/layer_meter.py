@@ -16,12 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.layers.context import Mode
 from bapipe_hls._backends.torch.passes import Tape
 from bapipe_hls._backends.torch.profiling.gauges import Clock, MemoryTracker
 from bapipe_hls._backends.torch.ranks.context import RankContext
+from bapipe_hls._backends.torch.run_module import RunModule, Tensors
 from bapipe_hls._backends.torch.spec import NetSpec
-from bapipe_hls._backends.torch.stage import RunModule, Tensors
 from bapipe_hls._backends.torch.state import State, any_non_finite, quick_nan_flag
 from bapipe_hls._graph.weights import Floats
 

@@ -32,9 +32,9 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._graph.graph import Graph, Port
 from bapipe_hls._graph.weights import Floats
-from bapipe_hls._planner.gpu.measured import VERSION, LayerRecord, Measurements, Run
-from bapipe_hls._planner.gpu.profile import Profile, update_traffic
-from bapipe_hls._planner.gpu.roofline import estimated
+from bapipe_hls._planner.gpu_model.measured import VERSION, LayerRecord, Measurements, Run
+from bapipe_hls._planner.gpu_model.profile import Profile, update_traffic
+from bapipe_hls._planner.gpu_model.roofline import estimated
 from bapipe_hls._planner.planning import micro_batch_sizes
 from bapipe_hls._recipe.recipe import Recipe
 
@@ -92,7 +92,7 @@ def measure(
         if cluster is None:
             found = map(_device_of, ranks.run(lambda _: _own_gpu, names, "name its device"))
             cluster = Cluster(tuple(found), (None,) * (world_size - 1), (None,) * world_size)
-        devices = [site.processor for site in cluster.sites]
+        devices = [worker.processor for worker in cluster.workers]
         on_gpus = choose_gpus(ranks, names, [x.name != "cpu" for x in devices], required=True)
         sizes = _sizes(graph, net, recipe, cluster, micro_batches)
         budget = _MEMORY_SHARE * min(x.memory.bytes for x in devices)
@@ -190,7 +190,7 @@ def _layer_groups(estimate: Profile, budget: float) -> Iterator[range]:
 
 def _random_input(port: Port, samples: int, random: np.random.Generator) -> Floats:
     shape = (samples, *port.shape)
-    if port.whole:
+    if port.is_integer:
         return random.integers(port.limit or 2, size=shape).astype(np.float32)
     return random.standard_normal(shape, np.float32)
 

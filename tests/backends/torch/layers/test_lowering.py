@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import bapipe_hls as bp
 from bapipe_hls._backends.torch.layers import functions, lowering, recurrent
-from bapipe_hls._backends.torch.layers.call import Mode
+from bapipe_hls._backends.torch.layers.context import Mode
 from bapipe_hls._backends.torch.ranks import launch
+from bapipe_hls._backends.torch.run_module import RunModule
 from bapipe_hls._backends.torch.spec import plan_spec
-from bapipe_hls._backends.torch.stage import RunModule
 from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._ir.rules import elementwise
@@ -39,7 +39,7 @@ def no_lowerings(monkeypatch):
 
 def test_each_lowered_function_is_one_that_the_kernels_have():
     """A misspelt one would quietly run as primitives."""
-    assert functions.FUNCTIONS.keys() <= elementwise._FORMULAS.keys()
+    assert functions.FUNCTIONS.keys() <= elementwise.FORMULAS.keys()
 
 
 def test_onnx_conformance_cases(tmp_path):

@@ -21,7 +21,7 @@ from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._planner.gpu.measured import LayerRecord, Run, with_links
+from bapipe_hls._planner.gpu_model.measured import LayerRecord, Run, with_links
 from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._recipe.recipe import Recipe
 from support import models, sequences

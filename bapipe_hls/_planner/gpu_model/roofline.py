@@ -12,7 +12,7 @@ from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer
 from bapipe_hls._graph.rewrites import channels_of
 from bapipe_hls._graph.weights import Role, Weight
-from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds
+from bapipe_hls._planner.gpu_model.profile import Node, Profile, Seconds
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Expand)
 _LSTM_KEEPS = 6  # four gates, the cell and the output

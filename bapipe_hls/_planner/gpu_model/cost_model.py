@@ -14,7 +14,6 @@ import numpy as np
 
 from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._cluster.units import format_size
-from bapipe_hls._planner.arrangement import Arrangement, ResourceUse, Splits, Stage, StageCost
 from bapipe_hls._planner.cost_model import (
     CostModel,
     MemoryDemand,
@@ -25,8 +24,9 @@ from bapipe_hls._planner.cost_model import (
     over_ranges,
     running_totals,
 )
-from bapipe_hls._planner.gpu.footprint import Footprint, Load, loads_of
-from bapipe_hls._planner.gpu.profile import Overheads, Profile, update_traffic
+from bapipe_hls._planner.execution import ExecutionPlan, ResourceUse, Splits, Stage, StageCost
+from bapipe_hls._planner.gpu_model.footprint import Footprint, Load, loads_of
+from bapipe_hls._planner.gpu_model.profile import Overheads, Profile, update_traffic
 from bapipe_hls._planner.routes import ring_all_reduce
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._schedules.simulator import StageTimes
@@ -102,7 +102,7 @@ class RunningTotals:
 
 
 @dataclass(frozen=True, eq=False)
-class ProfiledDesign(Arrangement):
+class GpuDesign(ExecutionPlan):
     """An execution plan on devices that run torch."""
 
     profile: Profile
@@ -253,10 +253,10 @@ class GpuCostModel:
     def leanest_stage(self, worker: Worker, demand: MemoryDemand, first: int, end: int) -> Stage:
         return self._stage(worker, first, end, demand.recompute_options[-1])
 
-    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> Arrangement:
-        return ProfiledDesign(cluster, schedule, tuple(stages), self._profile, self._recipe)
+    def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> ExecutionPlan:
+        return GpuDesign(cluster, schedule, tuple(stages), self._profile, self._recipe)
 
-    def tighten(self, failed: Arrangement) -> None:
+    def tighten(self, failed: ExecutionPlan) -> None:
         """There is nothing to raise: a range's estimate is never below its exact memory."""
         raise AssertionError("a stage that fits by its estimate must fit")
 
@@ -306,5 +306,5 @@ class GpuSearchSpace:
     def fallbacks(self, sizes: Sequence[int]) -> Iterable[Sequence[CostModel]]:
         return ()
 
-    def cost_model_of(self, execution: Arrangement) -> CostModel:
+    def cost_model_of(self, execution: ExecutionPlan) -> CostModel:
         return self.cost_model_at(execution.samples)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bapipe_hls._planner.cost_model import running_totals
-from bapipe_hls._planner.gpu.profile import Profile
+from bapipe_hls._planner.gpu_model.profile import Profile
 from bapipe_hls._schedules.actions import Action, Kind, last_pass
 
 

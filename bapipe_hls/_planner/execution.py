@@ -33,10 +33,6 @@ class Stage:
     paged: int = 0  # how many of its weight tensors in DRAM have no copy that stays on chip
 
     @property
-    def site(self) -> Worker:
-        return self.worker
-
-    @property
     def shape(self) -> EngineShape:
         assert self.engine
         return self.engine
@@ -105,7 +101,7 @@ def bottleneck_of(all_times: Sequence[StageTimes]) -> Bottleneck:
 
 
 @dataclass(frozen=True, eq=False)
-class Arrangement(ABC):
+class ExecutionPlan(ABC):
     """A whole set of decisions. A subclass for each kind of device says what a stage costs.
 
     Methods that take an `index` are about that stage.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bapipe_hls._planner.arrangement import Arrangement, Stage, bottleneck_of, placement_of
+from bapipe_hls._planner.execution import ExecutionPlan, Stage, bottleneck_of, placement_of
 from bapipe_hls._planner.search.best_first import QUICK, fastest, most_promising
 from bapipe_hls._planner.search.cuts import Configuration
 from bapipe_hls._schedules.simulator import StageTimes
@@ -32,7 +32,7 @@ def _kind(schedule: str, stages: int) -> str:
 
 
 def runners_up(
-    best: Arrangement, whole: Arrangement, configs: Sequence[Configuration]
+    best: ExecutionPlan, whole: ExecutionPlan, configs: Sequence[Configuration]
 ) -> list[RunnerUp]:
     """The best plan under each other schedule, from the fastest.
 
@@ -53,7 +53,7 @@ def runners_up(
     return sorted(results, key=lambda x: (x.step_seconds is None, x.step_seconds))
 
 
-def _outline(plan: Arrangement) -> _Outline:
+def _outline(plan: ExecutionPlan) -> _Outline:
     return _outline_of(plan.stages, plan.times, plan.micro_batches, plan.step_seconds)
 
 

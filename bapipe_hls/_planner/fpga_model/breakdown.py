@@ -2,11 +2,11 @@
 
 import math
 
-from bapipe_hls._fpga.passes.routines import EACH_STEP, PASSES
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP
 from bapipe_hls._fpga.units.engine import breakdown
 from bapipe_hls._ir.primitive import Op
-from bapipe_hls._planner.design import Design, task_cycles
+from bapipe_hls._planner.fpga_model.design import FpgaDesign, task_cycles
 
 PARTS = {
     "useful": "multiply-adds that the model needs",
@@ -20,7 +20,7 @@ PARTS = {
 }
 
 
-def dsp_shares(design: Design) -> dict[str, float]:
+def dsp_shares(design: FpgaDesign) -> dict[str, float]:
     """The share of the cluster's DSP-seconds in a step that each of `PARTS` takes."""
     busiest = max(map(design.busy_seconds, range(len(design.stages))))
     limit = design.step_seconds * sum(worker.budget.dsp for worker in design.cluster.workers)
@@ -35,7 +35,7 @@ def dsp_shares(design: Design) -> dict[str, float]:
         if macs_per_dsp := stage.shape.number_format.macs_per_dsp:
             dsps //= macs_per_dsp
         else:  # a float multiply-add takes several
-            dsps = breakdown(stage.shape, program.extras)["multipliers"].dsp
+            dsps = breakdown(stage.shape, program.features)["multipliers"].dsp
         for name, own in seconds.items():
             found[name] += own * dsps / limit
     if not found["recomputation"]:
@@ -46,10 +46,10 @@ def dsp_shares(design: Design) -> dict[str, float]:
 def _engine_cycles(program: Program, micro_batches: int) -> dict[str, float]:
     """The cycles for which the engine computes in one step, by what they are spent on."""
     cycles = dict.fromkeys(("useful", "padding", "vector work"), 0.0)
-    runs = dict.fromkeys(PASSES, micro_batches) | dict.fromkeys(EACH_STEP, 1)
+    runs = dict.fromkeys(EACH_MICRO_BATCH, micro_batches) | dict.fromkeys(EACH_STEP, 1)
     cycles["recomputation"] = runs.pop("recompute") * program.cycles.get("recompute", 0)
     for task, turns, own in task_cycles(program, runs):
-        macs = math.prod(task.primitive.turn_extents) * (task.primitive.op is Op.PRODUCT)
+        macs = math.prod(task.primitive.inner_extents) * (task.primitive.op is Op.PRODUCT)
         useful = turns * macs / (program.shape.rows * program.shape.columns)
         cycles["useful"] += useful
         cycles["padding" if macs else "vector work"] += own - useful

@@ -11,11 +11,11 @@ from bapipe_hls._frontend.model import Model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.number_format import FP32
 from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
-from bapipe_hls._planner.gpu.measured import Run, with_measurements
-from bapipe_hls._planner.gpu.pipedream import read_pipedream
-from bapipe_hls._planner.gpu.profile import Profile
-from bapipe_hls._planner.gpu.roofline import estimated
-from bapipe_hls._planner.profiled import GpuSearchSpace
+from bapipe_hls._planner.gpu_model.cost_model import GpuSearchSpace
+from bapipe_hls._planner.gpu_model.measured import Run, with_measurements
+from bapipe_hls._planner.gpu_model.pipedream import read_pipedream
+from bapipe_hls._planner.gpu_model.profile import Profile
+from bapipe_hls._planner.gpu_model.roofline import estimated
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._schedules.registry import SCHEDULE_NAMES, schedule_named

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from bapipe_hls._backends.torch.copies import assembled, by_role, trained_copies, weights_of
-from bapipe_hls._backends.torch.layers.call import LayerContext, Mode
+from bapipe_hls._backends.torch.layers.context import LayerContext, Mode
 from bapipe_hls._backends.torch.layers.lowering import operands_of, run_layer
 from bapipe_hls._backends.torch.spec import NetSpec
 from bapipe_hls._backends.torch.weight_gradients import DeferredProduct, InPlaceLinear
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.operations import MatMul
 from bapipe_hls._graph.weights import Weight
-from bapipe_hls._planner.gpu.roofline import defers_weights
+from bapipe_hls._planner.gpu_model.roofline import defers_weights
 from bapipe_host.packing import Array
 
 Tensors = dict[str, Tensor]
@@ -148,9 +148,6 @@ class RunModule(nn.Module):
 
         made = run_layer(context, mode, list(map(fetch, self._operands[position])))
         return {name: product.output(y) for name, y in made.items()} if product else made
-
-
-Stage = RunModule
 
 
 @torch.no_grad()

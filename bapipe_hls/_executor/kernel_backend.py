@@ -48,7 +48,7 @@ def _non_finite_stages(answers: Sequence[Array]) -> list[int]:
     return [stage for stage, answer in enumerate(answers) if answer[-1]]
 
 
-class Pipeline(KernelState):
+class KernelBackend(KernelState):
     """`devices` has each stage's device, or the rank among `peers` of the process that has it.
 
     `held` is what the devices need kept open. It is closed with this object.
@@ -67,7 +67,6 @@ class Pipeline(KernelState):
         self._relayed = [edge for edge in self._placement.edges if edge not in streams]
         super().__init__(manifest, StageThreads(manifest, devices, self._relayed, peers))
         self.manifest, self._peers, self._held = manifest, peers, held
-        self._ports = manifest.ports
         self.samples = manifest.batch // manifest.micro_batches  # in a micro-batch
         self.writes_files = peers is None or peers.rank.number == 0
         # Prediction goes in rounds, so that a fast stage cannot fill memory ahead of a slow one. A

@@ -11,18 +11,18 @@ from bapipe_hls._cluster.units import format_size
 from bapipe_hls._errors import InputError
 from bapipe_hls._fpga.compile import compile_network, compile_program, compile_stage
 from bapipe_hls._fpga.kernel import Kernel, place
+from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.passes.messages import Streams
-from bapipe_hls._fpga.passes.routines import PASSES, Passes
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, PassSchedule
 from bapipe_hls._fpga.tasks import Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import capacity_bytes
 from bapipe_hls._fpga.units.movers import FULL_PACE, Paces, paced
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.views import Buffer
-from bapipe_hls._planner.arrangement import Arrangement, ResourceUse, Splits, Stage, StageCost
-from bapipe_hls._planner.ports import (
+from bapipe_hls._planner.execution import ExecutionPlan, ResourceUse, Splits, Stage, StageCost
+from bapipe_hls._planner.fpga_model.ports import (
     addressable_bytes,
     beside_the_kernel,
     buffer_bytes,
@@ -60,12 +60,14 @@ def task_cycles(program: Program, runs: Mapping[str, int]) -> Iterator[tuple[Tas
         for block in program.layout.blocks.get(name, ()):
             for phase, task in ((x, task) for x in block.phases for task in x.tasks):
                 turns = count * block.steps * math.prod(phase.counts)
-                each = instruction_cycles(program.instructions[task], program.shape, program.extras)
+                each = instruction_cycles(
+                    program.instructions[task], program.shape, program.features
+                )
                 yield task, turns, turns * each
 
 
 @dataclass(frozen=True, eq=False)
-class Design(Arrangement):
+class FpgaDesign(ExecutionPlan):
     """The stages of one compiled network, and the kernel of each."""
 
     network: Network
@@ -133,7 +135,7 @@ class Design(Arrangement):
         )
         splits = self.splits_backward
         passes, streams = (
-            Passes(self.in_flight[index], stage.recomputes, splits),
+            PassSchedule(self.in_flight[index], stage.recomputes, splits),
             Streams(*map(bool, ends)),
         )
         paces = Paces(dram_pace(worker, stage.shape.beat_lanes), onward, back)
@@ -158,7 +160,9 @@ class Design(Arrangement):
     def layer_seconds(self, index: int) -> dict[str, float]:
         stage = self.stages[index]
         seconds = dict.fromkeys(self.names_of(stage), 0.0)
-        for task, _, cycles in task_cycles(self.kernels[index].program, dict.fromkeys(PASSES, 1)):
+        for task, _, cycles in task_cycles(
+            self.kernels[index].program, dict.fromkeys(EACH_MICRO_BATCH, 1)
+        ):
             if task.owner in seconds:
                 seconds[task.owner] += cycles / stage.worker.hertz
         return seconds
@@ -252,7 +256,7 @@ class Design(Arrangement):
         if self.placement.has_replicas:
             workers, size = (
                 [x.worker for x in self.stages],
-                4 * program.layout.mail["store_gradients"].to_host,
+                4 * program.layout.messages["store_gradients"].to_host,
             )
             all_reduce = host_all_reduce(self.cluster, workers, size)
             all_reduce += seconds["store_gradients"] + seconds["load_gradients"]
@@ -278,7 +282,7 @@ def _receiver_cycles(program: Program, routine: str) -> float:
     A receiver writes to the stage's DRAM bank at any time, so it delays the stage in proportion to
     how busy that bank is.
     """
-    passes = [name for name in PASSES if name in program.cycles]
+    passes = [name for name in EACH_MICRO_BATCH if name in program.cycles]
     in_use = sum(map(program.dram_beats, passes)) * program.paces.dram / FULL_PACE
-    beats = program.layout.mail[routine].inbox.size // program.shape.beat_lanes
+    beats = program.layout.messages[routine].inbox.size // program.shape.beat_lanes
     return paced(beats, program.paces.dram) * in_use / sum(program.cycles[name] for name in passes)

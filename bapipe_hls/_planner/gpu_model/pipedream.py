@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from bapipe_hls._errors import InputError
-from bapipe_hls._planner.gpu.profile import Node, Profile, Seconds, from_whole_backward
+from bapipe_hls._planner.gpu_model.profile import Node, Profile, Seconds, from_whole_backward
 
 _MOST_CHARACTERS, _MOST_LINES = 2**24, 100_000  # ResNet-50's has 369 lines
 _FIELDS = ("forward_compute_time", "backward_compute_time", "activation_size", "parameter_size")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bapipe_hls._fpga.isa import Awaits, Place
-from bapipe_hls._ir.tier import Tier
+from bapipe_hls._ir.tier import DramTier
 from bapipe_hls._ir.views import Buffer, Home
 
 
@@ -39,7 +39,7 @@ class RoutineMessages(NamedTuple):
         return self.out.size if self.out.place is Place.HOST else 0
 
 
-def message_of(place: Place, buffers: Sequence[Buffer], tier: Tier) -> Message:
+def message_of(place: Place, buffers: Sequence[Buffer], tier: DramTier) -> Message:
     stand_ins = {buffer: Buffer(buffer.size, Home.MESSAGE) for buffer in buffers}
     offsets, size = {}, 0
     for buffer, stand_in in stand_ins.items():

@@ -8,7 +8,7 @@ from bapipe_hls._graph.graph import Graph
 from bapipe_hls._graph.weights import Floats
 
 
-def fresh_values(graph: Graph, names: Iterable[str], seed: int) -> dict[str, Floats]:
+def initial_values(graph: Graph, names: Iterable[str], seed: int) -> dict[str, Floats]:
     random, values = np.random.default_rng(seed), {}
     for name in names:
         parameter = graph.parameters[name]

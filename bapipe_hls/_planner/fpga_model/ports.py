@@ -61,9 +61,9 @@ def buffer_bytes(program: Program) -> list[int]:
     They are its DRAM tier, which its receivers write to as well; one buffer each way for its whole
     state; and the buffers for its other messages.
     """
-    mail, floats = program.layout.mail, [program.layout.dram_size]
+    messages, floats = program.layout.messages, [program.layout.dram_size]
     for is_state, buffers in ((True, 1), (False, SLOTS)):
-        own = [x for name, x in mail.items() if (name in WHOLE_STATE) == is_state]
+        own = [x for name, x in messages.items() if (name in WHOLE_STATE) == is_state]
         floats += buffers * [max(x.from_host.size for x in own), max(x.to_host for x in own)]
     return [4 * max(count, program.shape.beat_lanes) for count in floats]
 

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from bapipe_hls._fpga.messages import RoutineMessages, Streams
 from bapipe_hls._fpga.network import Network
-from bapipe_hls._fpga.passes.messages import RoutineMessages, Streams
-from bapipe_hls._fpga.passes.state import Paging, State
+from bapipe_hls._fpga.state import Paging, State
 from bapipe_hls._fpga.tasks import Block, Phase
 from bapipe_hls._ir.primitive import Primitive, buffers_of
 from bapipe_hls._ir.views import Buffer, Home
 
 # The routines of a training step, each in the order in which they run.
 EACH_STEP = ("clear", "report", "update")
-PASSES = ("forward", "recompute", "backward", "weights")
-LAYER_ROUTINES = (*PASSES, "predict")  # the others work on the stage's state
+EACH_MICRO_BATCH = ("forward", "recompute", "backward", "weights")
+LAYER_ROUTINES = (*EACH_MICRO_BATCH, "predict")  # the others work on the stage's state
 
 Section = tuple[str, Sequence[Primitive]]  # a layer's name or a purpose, and its primitives
 
 
-class Passes(NamedTuple):
+class PassSchedule(NamedTuple):
     """How a stage runs its micro-batches."""
 
     in_flight: int  # how many may have had their forward pass and not yet their backward pass
@@ -68,13 +68,13 @@ class StageCode:
 
     network: Network
     layers: range
-    passes: Passes
+    passes: PassSchedule
     streams: Streams
     routines: Mapping[str, Routine]
     state: State
-    pager: Paging
+    paging: Paging
     stash: Stash
-    mail: Mapping[str, RoutineMessages]  # by routine
+    messages: Mapping[str, RoutineMessages]  # by routine
     flag: Buffer  # the word into which a routine reads the flag, to send it
     blocks: Mapping[str, tuple[Block, ...]]  # by routine: what the engine does
 
@@ -100,11 +100,19 @@ class StageCode:
 
     def used_before(self, routine: str) -> set[Buffer]:
         """What the earlier routines of the same micro-batch use."""
-        return self._used_by(PASSES[: PASSES.index(routine)] if routine in PASSES else ())
+        return self._used_by(
+            EACH_MICRO_BATCH[: EACH_MICRO_BATCH.index(routine)]
+            if routine in EACH_MICRO_BATCH
+            else ()
+        )
 
     def used_after(self, routine: str) -> set[Buffer]:
         """What the later routines of the same micro-batch use."""
-        return self._used_by(PASSES[PASSES.index(routine) + 1 :] if routine in PASSES else ())
+        return self._used_by(
+            EACH_MICRO_BATCH[EACH_MICRO_BATCH.index(routine) + 1 :]
+            if routine in EACH_MICRO_BATCH
+            else ()
+        )
 
     def _used_by(self, names: Iterable[str]) -> set[Buffer]:
         return {b for name in names if name in self.routines for b in self.routines[name].buffers}

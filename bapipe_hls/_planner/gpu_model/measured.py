@@ -11,7 +11,13 @@ from bapipe_hls._cluster.cluster import Cluster, Link
 from bapipe_hls._cluster.tables import Lower, Rate, Table, checked
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import read_versioned_json, write_atomically
-from bapipe_hls._planner.gpu.profile import Node, Overheads, Profile, Seconds, from_whole_backward
+from bapipe_hls._planner.gpu_model.profile import (
+    Node,
+    Overheads,
+    Profile,
+    Seconds,
+    from_whole_backward,
+)
 from bapipe_hls._text import listed
 
 VERSION = 1
