@@ -87,7 +87,7 @@ def read_versioned_json(
         return data
 
 
-def check_output(path: Path | None, *inputs: Path | None) -> None:
+def check_output(path: Path | None, *inputs: Path | None, is_checkpoint: bool = False) -> None:
     """Fails now, rather than after the work whose result `path` is to hold."""
     if path is None:
         return
@@ -99,7 +99,8 @@ def check_output(path: Path | None, *inputs: Path | None) -> None:
         for other in filter(None, inputs):
             if target == other.resolve() or (target.exists() and _is_same(target, other)):
                 raise OSError("it is also an input. Give the output another name")
-        if target.exists() and (target.suffix.lower() == ".toml" or target.name == CHECKPOINT_NAME):
+        is_kept = target.suffix.lower() == ".toml" or target.name == CHECKPOINT_NAME
+        if is_kept and target.exists() and not is_checkpoint:
             raise OSError(
                 "it would replace a board file, a cluster file or a checkpoint. Give the output "
                 "another name"

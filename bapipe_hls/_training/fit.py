@@ -240,8 +240,8 @@ def _check_outputs(run: TrainingRun, data: DataSource, options: FitOptions) -> N
     if folder := options.checkpoint:
         outputs += [("--checkpoint", checkpoint_file(folder)), ("--checkpoint", lock_file(folder))]
         inputs.discard(checkpoint_file(folder.absolute()))  # A run replaces its own checkpoint.
-    for _, path in outputs:
-        check_output(path, *inputs)
+    for option, path in outputs:
+        check_output(path, *inputs, is_checkpoint=option == "--checkpoint")
     files = [(option, path.resolve()) for option, path in outputs if path and not is_special(path)]
     for (option, path), (other_option, other) in permutations(files, 2):
         if other.is_relative_to(path):
