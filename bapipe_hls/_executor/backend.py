@@ -1,7 +1,7 @@
-"""What a Trainer needs of a running plan, whatever its devices are.
+"""What a `TrainingRun` needs of a running plan, whatever its devices are.
 
 A step has two phases. `accumulate` finds gradients and changes nothing lasting. If all is finite,
-`share_tied_gradients` and `step_optimizer` then commit the step. Otherwise the Trainer discards it.
+`share_tied_gradients` and `step_optimizer` then commit the step. Otherwise the run discards it.
 
 Tensors go by the model's own parameter names and shapes, so nothing here depends on the cut. Under
 torchrun every process makes the same calls with the same arguments, and gets the same results.

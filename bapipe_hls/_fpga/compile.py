@@ -17,7 +17,7 @@ from bapipe_hls._fpga.passes.bands import cut_into_bands
 from bapipe_hls._fpga.passes.bf16 import choose_bf16
 from bapipe_hls._fpga.passes.bursts import add_bursts
 from bapipe_hls._fpga.passes.chunks import chunk_pools
-from bapipe_hls._fpga.passes.decompose import decompose, differentiate
+from bapipe_hls._fpga.passes.forward_backward import decompose, differentiate
 from bapipe_hls._fpga.passes.fusion import fuse_bands, fuse_relu
 from bapipe_hls._fpga.passes.paging import page_weights
 from bapipe_hls._fpga.passes.reductions import split_reductions
@@ -97,7 +97,9 @@ def compile_stage(
     network: Network, layers: range, passes: PassSchedule, streams: Streams, paged: int
 ) -> Layout:
     """The passes that depend on the cut, but not on the engine's shape."""
-    return assign_addresses(_scheduled(select_stage(network, layers, passes, streams, paged)))
+    return assign_addresses(
+        _run_stage_passes(select_stage(network, layers, passes, streams, paged))
+    )
 
 
 def compile_program(layout: Layout, shape: EngineShape, paces: Paces) -> Program:
@@ -109,10 +111,10 @@ def compile_layers(
     network: Network, sections: Mapping[str, Sequence[Section]], pages: bool
 ) -> StageCode:
     """For the search's estimates: these routines' phases, without messages or addresses."""
-    return _scheduled(select_layers(network, sections, pages))
+    return _run_stage_passes(select_layers(network, sections, pages))
 
 
-def _scheduled(stage: StageCode) -> StageCode:
+def _run_stage_passes(stage: StageCode) -> StageCode:
     for stage_pass in STAGE_PASSES:
         stage = stage_pass(stage)
     return stage

@@ -7,6 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Reduction = Literal["sum", "mean", "max", "norm"]
+# The elementwise operators whose results are truth values.
+PREDICATES = (
+    "And",
+    "Equal",
+    "Greater",
+    "GreaterOrEqual",
+    "IsNaN",
+    "Less",
+    "LessOrEqual",
+    "Not",
+    "Or",
+)
 
 
 class Operation:

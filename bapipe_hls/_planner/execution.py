@@ -33,6 +33,10 @@ class Stage:
     paged: int = 0  # how many of its weight tensors in DRAM have no copy that stays on chip
 
     @property
+    def is_replica(self) -> bool:
+        return self.share > 0
+
+    @property
     def shape(self) -> EngineShape:
         assert self.engine
         return self.engine
@@ -49,7 +53,7 @@ class StageCost(NamedTuple):
 
 def placement_of(stages: Sequence[Stage], micro_batches: int) -> Placement:
     """Stages that have shares are replicas of the whole model. Others form a pipeline."""
-    if stages[0].share:
+    if stages[0].is_replica:
         return Placement.data_parallel([stage.share for stage in stages])
     return Placement.pipeline(len(stages), micro_batches)
 
@@ -175,7 +179,7 @@ class ExecutionPlan(ABC):
     @property
     def schedule_name(self) -> str:
         """The name that users, plan files and manifests give it, which may be "dp"."""
-        return DATA_PARALLEL if self.stages[0].share else self.schedule
+        return DATA_PARALLEL if self.stages[0].is_replica else self.schedule
 
     @cached_property
     def placement(self) -> Placement:

@@ -12,7 +12,7 @@ from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.number_format import FP32
 from bapipe_hls._planner.fpga_model.cost_model import FpgaSearchSpace
 from bapipe_hls._planner.gpu_model.cost_model import GpuSearchSpace
-from bapipe_hls._planner.gpu_model.measured import Run, with_measurements
+from bapipe_hls._planner.gpu_model.measured import Measurement, with_measurements
 from bapipe_hls._planner.gpu_model.pipedream import read_pipedream
 from bapipe_hls._planner.gpu_model.profile import Profile
 from bapipe_hls._planner.gpu_model.roofline import estimated
@@ -68,7 +68,7 @@ def search_space(
     graph: Graph | None,
     recipe: Recipe,
     cluster: Cluster,
-    runs: Sequence[Run],
+    runs: Sequence[Measurement],
     any_size: int,
 ) -> FpgaSearchSpace | GpuSearchSpace:
     """The space for the cluster's kind of device.

@@ -14,7 +14,7 @@ from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.fpga_model.pools import pool_warnings
-from bapipe_hls._planner.gpu_model.measured import Run
+from bapipe_hls._planner.gpu_model.measured import Measurement
 from bapipe_hls._planner.inputs import recipe_fault
 from bapipe_hls._planner.plan_file.storage import read_plan, write_plan
 from bapipe_hls._planner.search.runners_up import RunnerUp
@@ -29,7 +29,7 @@ class Plan:
     _graph: Graph | None  # None for a PipeDream profile
     _execution: ExecutionPlan
     _runners_up: Sequence[RunnerUp] = ()
-    _runs: Sequence[Run] = ()  # of a measured profile
+    _runs: Sequence[Measurement] = ()  # of a measured profile
     _files: Sequence[Path] = ()  # the cluster, board and profile files that it was made from
     _notices: Sequence[str] = ()  # of what had to be changed when its file was read
 

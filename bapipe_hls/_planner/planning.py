@@ -19,7 +19,7 @@ from bapipe_hls._ir.views import ceil_div, divisors
 from bapipe_hls._planner.cost_model import SearchSpace
 from bapipe_hls._planner.execution import ExecutionPlan
 from bapipe_hls._planner.gpu_model.measured import (
-    Run,
+    Measurement,
     measured_sizes,
     read_measurements,
     with_links,
@@ -107,7 +107,7 @@ def _search(
     graph: Graph | None,
     recipe: Recipe,
     micro_batches: int | None,
-    runs: Sequence[Run],
+    runs: Sequence[Measurement],
     unsized: Request,
 ) -> tuple[ExecutionPlan, Sequence[RunnerUp]]:
     """The best plan and its runners-up. If nothing fits, it raises an error that says why."""
@@ -168,7 +168,7 @@ def micro_batch_sizes(
     graph: Graph | None,
     recipe: Recipe,
     micro_batches: int | None,
-    runs: Sequence[Run],
+    runs: Sequence[Measurement],
     cluster: Cluster,
 ) -> list[int]:
     """The sizes to try, from the largest.

@@ -53,17 +53,17 @@ def _all_forward_first(_stage: int, _stages: int, micro_batches: int) -> Iterato
     return alternate(micro_batches, micro_batches)
 
 
-SYNCHRONOUS = Schedule("1f1b-sno", _without_overlap, rank=1, holds=_stages_left)
-OVERLAPPED = Schedule("1f1b-so", _with_overlap, rank=2, holds=_stages_and_links_left)
-ASYNCHRONOUS = Schedule("1f1b-as", _without_overlap, rank=3, streams=True, holds=_stages_left)
+SYNCHRONOUS = Schedule("1f1b-sno", _without_overlap, preference=1, holds=_stages_left)
+OVERLAPPED = Schedule("1f1b-so", _with_overlap, preference=2, holds=_stages_and_links_left)
+ASYNCHRONOUS = Schedule("1f1b-as", _without_overlap, preference=3, streams=True, holds=_stages_left)
 PAIRED = Schedule(
     "fbp-as",
     _in_pairs,
-    rank=4,
+    preference=4,
     recomputes="never",
     streams=True,
     holds=lambda stage, stages: 2 * (stages - stage),
 )
 GPIPE = Schedule(
-    "gpipe", _all_forward_first, rank=7, recomputes="always", holds=lambda *_: math.inf
+    "gpipe", _all_forward_first, preference=7, recomputes="always", holds=lambda *_: math.inf
 )

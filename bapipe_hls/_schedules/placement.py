@@ -8,6 +8,9 @@ device or die region, with one list of actions.
     data parallelism    run 0 -> stages 0, 1, 2
     a replicated stage  run 0 -> stages 0, 1    run 1 -> stage 2
     a V shape           runs 0, 3 -> stage 0    runs 1, 2 -> stage 1
+
+The planner makes only the first two. The validator, the simulator and the torch backend take all
+four, and their tests build the others by hand.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,14 +84,6 @@ class Placement:
         """Those that the stage takes in that run, or else in its first."""
         own = self._by_stage[stage]
         return own[min(own) if run is None else run]
-
-    def takes_inputs(self, stage: int) -> bool:
-        """Whether it holds the model's first layer, so that the host sends it the samples."""
-        return 0 in self._by_stage[stage]
-
-    def takes_targets(self, stage: int) -> bool:
-        """Whether it holds the model's last layer and the loss."""
-        return len(self.runs) - 1 in self._by_stage[stage]
 
     def upstream(self, stage: int) -> list[int]:
         """The stages that send it activations, and take its gradients."""

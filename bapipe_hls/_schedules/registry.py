@@ -23,7 +23,7 @@ def _defined() -> dict[str, Schedule]:
     modules = pkgutil.iter_modules(_schedules.__path__, f"{_schedules.__name__}.")
     values = (value for module in modules for value in vars(import_module(module.name)).values())
     found = {value for value in values if isinstance(value, Schedule)}
-    by_name = {x.name: x for x in sorted(found, key=lambda x: (x.rank, x.name))}
+    by_name = {x.name: x for x in sorted(found, key=lambda x: (x.preference, x.name))}
     assert len(by_name) == len(found), "two schedules have one name"
     return by_name
 

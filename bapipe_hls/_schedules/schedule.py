@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
 
     name: str
     order: Callable[[int, int, int], Iterable[Action]]
-    rank: float = math.inf  # among equally fast plans, the lowest is preferred
+    preference: float = math.inf  # among equally fast plans, the lowest is preferred
     recomputes: Recomputes = "if needed"
     streams: bool = False  # results leave while they are computed
     splits_backward: bool = False  # the weights' gradients have a pass of their own

@@ -89,7 +89,7 @@ def _greedy(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action
 ZERO_BUBBLE = Schedule(
     "zb-h1",
     partial(_order, 1),
-    rank=5,
+    preference=5,
     recomputes="never",
     splits_backward=True,
     holds=lambda _, stages: stages,
@@ -97,7 +97,7 @@ ZERO_BUBBLE = Schedule(
 AUTOMATIC = ZERO_BUBBLE._replace(
     name="zb-auto",
     order=partial(_order, 2),
-    rank=6,
+    preference=6,
     adapted=_greedy,
     holds=lambda _, stages: 2 * stages - 1,
 )

@@ -25,8 +25,6 @@ def test_who_talks_to_whom():
     assert Placement.pipeline(3, 2).edges == [(0, 1), (1, 0), (1, 2), (2, 1)]
     assert Placement.data_parallel([2, 1]).edges == []
     assert (FUNNEL.upstream(2), FUNNEL.downstream(1), FUNNEL.stages_of(0)) == ([0, 1], [2], [0, 1])
-    assert [FUNNEL.takes_inputs(i) for i in range(3)] == [True, True, False]
-    assert [V_SHAPE.takes_targets(i) for i in range(2)] == [True, False]
 
 
 def test_a_replicated_stage_has_a_route_from_each_peer_and_an_all_reduce_of_its_own():

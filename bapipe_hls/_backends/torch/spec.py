@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from bapipe_hls._fpga.network import trains_batchnorm
-from bapipe_hls._frontend.readers.elementwise import PREDICATES
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph import rewrites
 from bapipe_hls._graph.graph import Graph, Layer, Port, Tracking
+from bapipe_hls._graph.operations import PREDICATES
 from bapipe_hls._graph.weights import Role, Shape, Weight
 from bapipe_hls._ir.rules.norms import check_statistics
 from bapipe_hls._ir.store import literal

@@ -12,7 +12,7 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._files import check_output
 
 if TYPE_CHECKING:
-    from bapipe_hls._planner.gpu_model.measured import Measurements
+    from bapipe_hls._planner.gpu_model.measured import ProfileFile
 
 _CLUSTER = "Such as 2xcpu: a process for each, and the links between. Default: this device."
 _LONGEST_SECONDS = 86_400
@@ -81,7 +81,7 @@ def profile(
         say(f"Measured, for the whole model. Plan from it with --profile {output}")
 
 
-def _show(found: "Measurements") -> None:
+def _show(found: "ProfileFile") -> None:
     from bapipe_hls._cluster.units import format_size
     from bapipe_hls._report.figures import in_ms
 

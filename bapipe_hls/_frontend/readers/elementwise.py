@@ -22,17 +22,6 @@ DEFAULTS: dict[str, dict[str, float]] = {
     "LeakyRelu": {"alpha": 0.01},
     "Selu": {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
 }
-PREDICATES = (
-    "And",
-    "Equal",
-    "Greater",
-    "GreaterOrEqual",
-    "IsNaN",
-    "Less",
-    "LessOrEqual",
-    "Not",
-    "Or",
-)
 _FEATURE_AXES = {"Conv": 1, "Gemm": -1, "MatMul": -1}
 
 
@@ -41,7 +30,7 @@ _FEATURE_AXES = {"Conv": 1, "Gemm": -1, "MatMul": -1}
 @reads(Family.ARITHMETIC, "Abs", "Exp", "Log", "Neg", "Reciprocal", "Sqrt")
 @reads(Family.ARITHMETIC, "Ceil", "Floor", "Round", "Sign")
 @reads(Family.ARITHMETIC, "Add", "Max", "Min", "Mul", "Sub")
-@reads(Family.CONDITIONS, "Where", *PREDICATES)
+@reads(Family.CONDITIONS, "Where", *ops.PREDICATES)
 def plain(node: Node) -> LayerSpec:
     """Reads an operator whose formula in the IR has the operator's own name."""
     function = node.proto.op_type
@@ -62,7 +51,7 @@ def mapped(
     operands = [
         OperandSpec(position, _use(node, function, position), batch) for position in positions
     ]
-    dtype = bool if function in PREDICATES else values[function == "Where"].dtype
+    dtype = bool if function in ops.PREDICATES else values[function == "Where"].dtype
     return LayerSpec(
         ops.Map(function, tuple(constants)), operands, [OutputSpec(shape, batch, dtype)]
     )

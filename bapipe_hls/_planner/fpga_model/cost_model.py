@@ -226,9 +226,10 @@ class FpgaSearchSpace:
         trained = sum(
             x.value.size for x in self.graph.parameters.values() if x.role is Role.TRAINED
         )
-        for spill in list(Spill)[: 2 + spill_weights]:
-            space, is_last = replace(self, spill=spill), spill == 1 + spill_weights
-            if is_last or space._weight_bytes(trained) <= room:
+        last = Spill.WEIGHTS if spill_weights else Spill.STATE
+        for spill in (x for x in Spill if x <= last):
+            space = replace(self, spill=spill)
+            if spill is last or space._weight_bytes(trained) <= room:
                 yield space
 
     def needed_splits(self) -> Splits:
@@ -288,7 +289,8 @@ class FpgaSearchSpace:
 
         It tries each band size in each further memory tier, and only then narrower words.
         """
-        least = Spill(1 + pages) if first.state_in_dram else Spill.NOTHING
+        in_dram = Spill.WEIGHTS if pages else Spill.STATE
+        least = in_dram if first.state_in_dram else Spill.NOTHING
         widths = [lanes for lanes in self._lanes if lanes <= first.lanes]
         for lanes, spill in product(widths, list(Spill)[least:]):
             bands = [first.band_values, *(self._band_values(lanes, x) for x in _BAND_FACTORS)]

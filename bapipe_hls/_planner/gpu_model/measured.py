@@ -35,7 +35,7 @@ class LayerRecord(Table):
     waiting_bytes: _Amount | None = None
 
 
-class Run(Table):
+class Measurement(Table):
     """The measurements on one kind of device at one micro-batch size."""
 
     device: Annotated[str, Lower]
@@ -46,23 +46,23 @@ class Run(Table):
     layers: dict[str, LayerRecord]
 
 
-class Measurements(Table):
+class ProfileFile(Table):
     format: str
     version: int
     model_sha256: str
     links: list[Link] = Field(default_factory=list)  # after each process but the last
-    runs: Annotated[list[Run], Field(min_length=1, max_length=MOST_RUNS)]
+    runs: Annotated[list[Measurement], Field(min_length=1, max_length=MOST_RUNS)]
 
 
-def write_measurements(path: Path, record: Measurements) -> None:
+def write_measurements(path: Path, record: ProfileFile) -> None:
     text = record.model_dump_json(indent=1, exclude_defaults=True)
     write_atomically(path, (text + "\n").encode())
 
 
-def read_measurements(path: Path, digest: str) -> Measurements:
+def read_measurements(path: Path, digest: str) -> ProfileFile:
     data = read_versioned_json(path, "profile", VERSION)
     with about(path):
-        record = checked(Measurements, data)
+        record = checked(ProfileFile, data)
         if record.model_sha256 != digest:
             raise InputError("It was measured on another model. Profile this one.")
         if any(link.aurora for link in record.links):
@@ -79,13 +79,13 @@ def with_links(cluster: Cluster, measured: Sequence[Link]) -> Cluster:
     return replace(cluster, links=(*measured[: len(cluster.links)], *rest))
 
 
-def measured_sizes(runs: Sequence[Run], devices: Sequence[str]) -> set[int]:
+def measured_sizes(runs: Sequence[Measurement], devices: Sequence[str]) -> set[int]:
     """The micro-batch sizes that every device was measured at."""
     return set.intersection(*({x.samples for x in runs if x.device == name} for name in devices))
 
 
 def with_measurements(
-    estimate: Profile, runs: Sequence[Run], optional: Container[str] = ()
+    estimate: Profile, runs: Sequence[Measurement], optional: Container[str] = ()
 ) -> Profile:
     """Replaces the estimated times and sizes by the measured ones.
 
@@ -110,7 +110,7 @@ def with_measurements(
     )
 
 
-def _measured(node: Node, runs: Sequence[Run]) -> Node:
+def _measured(node: Node, runs: Sequence[Measurement]) -> Node:
     """Where kinds of device differ in memory, the larger figure stands for all."""
     if any(node.name not in run.layers for run in runs):
         return node

@@ -1,4 +1,4 @@
-"""The plan file's keys. It holds decisions only; times and resources are worked out again."""
+"""The plan file's keys. The plan's own times and resources are worked out again when it is read."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.tables import Rate, Table
 from bapipe_hls._fpga.shape import ADDER_KINDS
-from bapipe_hls._planner.gpu_model.measured import MOST_RUNS, Run
+from bapipe_hls._planner.gpu_model.measured import MOST_RUNS, Measurement
 
 VERSION = 1
 MOST_WORKERS = 4096  # this version of the format allows 1,024 boards of four regions
@@ -68,4 +68,4 @@ class PlanRecord(Table):
     splits: dict[str, tuple[PositiveInt, ...]] = Field(default_factory=dict)
     stages: Annotated[list[StageRecord], Field(min_length=1, max_length=MOST_WORKERS)]
     runners_up: list[RunnerUpRecord] = Field(default_factory=list, max_length=MOST_WORKERS)
-    profile: list[Run] = Field(default_factory=list, max_length=MOST_RUNS)
+    profile: list[Measurement] = Field(default_factory=list, max_length=MOST_RUNS)

@@ -21,7 +21,7 @@ from bapipe_hls._frontend.saving import write_model
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._planner.execution import ExecutionPlan, Stage
 from bapipe_hls._planner.fpga_model.design import FpgaDesign, NetworkOptions
-from bapipe_hls._planner.gpu_model.measured import Run, measured_sizes
+from bapipe_hls._planner.gpu_model.measured import Measurement, measured_sizes
 from bapipe_hls._planner.inputs import check_schedule, graph_for, search_space
 from bapipe_hls._planner.plan_file.layers import match_layers
 from bapipe_hls._planner.plan_file.record import MOST_WORKERS, VERSION, PlanRecord, StageRecord
@@ -36,7 +36,7 @@ class OpenedPlan(NamedTuple):
     graph: Graph | None  # None for a PipeDream profile
     execution: ExecutionPlan
     runners_up: Sequence[RunnerUp]
-    runs: Sequence[Run]  # of a measured profile
+    runs: Sequence[Measurement]  # of a measured profile
     notices: Sequence[str]  # of what had to be changed to open it
 
 
@@ -45,7 +45,7 @@ def write_plan(
     model: Model,
     plan: ExecutionPlan,
     runners_up: Sequence[RunnerUp],
-    runs: Sequence[Run],
+    runs: Sequence[Measurement],
 ) -> None:
     model_path = model.path or path.with_name(f"{path.stem}-{model._digest[:12]}.onnx")
     # A side file's name is part of the model that names it, and so of that model's digest.

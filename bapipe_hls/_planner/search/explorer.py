@@ -3,6 +3,10 @@
 It first cuts between whole layers, in the file's order. It then tries another running order for a
 model with branches, and then splits inside layers. A rewrite is kept only if it is clearly faster,
 or if nothing fits without it.
+
+Three loops lie around that, and matter only on FPGAs. From the outside in: `explore` searches again
+within a Zynq's contiguous pool, `_explore_tiers` moves state and then weights to DRAM while nothing
+fits, and `_fastest_as_given` does the same for activations, with one band size after another.
 """
 
 from collections.abc import Sequence
@@ -154,7 +158,7 @@ def _with_best_rewrite(space: SearchSpace, request: Request, best: ExecutionPlan
         return best
     pipelines = [
         _longest_pipeline(request),
-        [stage.worker for stage in best.stages if not stage.share],
+        [stage.worker for stage in best.stages if not stage.is_replica],
     ]
     for workers in {len(workers): workers for workers in pipelines if len(workers) > 1}.values():
         base, seconds = space, [cost_model.layer_seconds(worker) for worker in workers]

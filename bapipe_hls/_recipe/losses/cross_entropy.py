@@ -7,8 +7,6 @@ import numpy as np
 
 from bapipe_hls._errors import InputError
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.probabilities import gives_probabilities
-from bapipe_hls._graph.scores import ends_in_sigmoid, scores_of
 from bapipe_hls._graph.weights import Floats, resized
 from bapipe_hls._ir.builder import Builder
 from bapipe_hls._ir.primitive import Op
@@ -16,6 +14,8 @@ from bapipe_hls._ir.rules.norms import log_probabilities
 from bapipe_hls._ir.views import View
 from bapipe_hls._recipe.arrays import as_array, checked_samples, first_true, long_axes
 from bapipe_hls._recipe.losses import Loss, LossViews, Metric
+from bapipe_hls._recipe.probabilities import gives_probabilities
+from bapipe_hls._recipe.scores import ends_in_sigmoid, scores_of
 from bapipe_host.packing import Array
 
 if TYPE_CHECKING:

@@ -32,7 +32,7 @@ from bapipe_hls._errors import InputError
 from bapipe_hls._executor.peers import own_rank
 from bapipe_hls._graph.graph import Graph, Port
 from bapipe_hls._graph.weights import Floats
-from bapipe_hls._planner.gpu_model.measured import VERSION, LayerRecord, Measurements, Run
+from bapipe_hls._planner.gpu_model.measured import VERSION, LayerRecord, Measurement, ProfileFile
 from bapipe_hls._planner.gpu_model.profile import Profile, update_traffic
 from bapipe_hls._planner.gpu_model.roofline import estimated
 from bapipe_hls._planner.planning import micro_batch_sizes
@@ -81,7 +81,7 @@ def measure(
     micro_batches: Sequence[int] = (),
     autocast: bool = False,
     seconds: float = 10.0,
-) -> Measurements:
+) -> ProfileFile:
     """Measures every layer and link. Without a cluster, it uses this process's device, or those
     of the processes that torchrun has started."""
     net = net_spec(graph, recipe, autocast)
@@ -117,7 +117,7 @@ def measure(
         "seconds_per_byte": _rounded(fmean(contention)),
     }
     runs = _runs(by_device, sizes, estimate, recipe.optimizer)
-    return Measurements(
+    return ProfileFile(
         format="bapipe-profile",
         version=VERSION,
         model_sha256=digest,
@@ -226,7 +226,7 @@ def _runs(
     sizes: Sequence[int],
     estimate: Profile,
     optimizer: str,
-) -> Iterator[Run]:
+) -> Iterator[Measurement]:
     """A record for each kind of device and each size. It is the mean over the ranks of that
     kind."""
     traffic = update_traffic(sum(node.trained_bytes for node in estimate.nodes), optimizer)
@@ -236,4 +236,6 @@ def _runs(
             costs = _mean([_joined([x.costs[samples] for x in own]) for own in by_rank])
             layers = {node.name: _record(costs, i) for i, node in enumerate(estimate.nodes)}
             rate = _rounded(traffic / update) or None
-            yield Run(device=device, samples=samples, update_bytes_per_second=rate, layers=layers)
+            yield Measurement(
+                device=device, samples=samples, update_bytes_per_second=rate, layers=layers
+            )

@@ -21,7 +21,7 @@ from bapipe_hls._cluster.cluster import Link
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._executor.peers import Rank
 from bapipe_hls._frontend.importer import import_graph
-from bapipe_hls._planner.gpu_model.measured import LayerRecord, Run, with_links
+from bapipe_hls._planner.gpu_model.measured import LayerRecord, Measurement, with_links
 from bapipe_hls._planner.plan import contents_of
 from bapipe_hls._recipe.recipe import Recipe
 from support import models, sequences
@@ -176,7 +176,7 @@ def test_an_all_reduce_cannot_hide_the_time_that_it_takes_from_computing(mlp_fil
         ["fc1", "relu", "fc2"], LayerRecord(forward_seconds=1, backward_seconds=2)
     )
     costs = {"control_seconds": 0.5, "seconds_per_byte": 1e-3, "update_bytes_per_second": 100}
-    runs = [Run(device="cpu", samples=2, layers=layers, **costs)]
+    runs = [Measurement(device="cpu", samples=2, layers=layers, **costs)]
     plan = torch_plan(bp.load(mlp_file), 4, 2, (), "dp", (1, 1), runs=runs)
     expected = 3 * (1 + 2) + 0.5 + 2 * 200 * 1e-3 + 5 * 200 / 100
     assert bp.simulate(plan).step_seconds == pytest.approx(expected)

@@ -25,6 +25,10 @@ def renormalised(p):
 PROBABILITIES = {
     "a masked softmax": lambda z, _, mask, share: renormalised(z.softmax(1) * mask),
     "masked powers": lambda z, _, mask, share: renormalised(z.exp() * mask),
+    "masked by a comparison": lambda z, _, mask, share: renormalised(z.exp() * (mask == 1)),
+    "filled with zeros": lambda z, _, mask, share: renormalised(z.exp().masked_fill(mask == 0, 0)),
+    "sharpened by a root": lambda z, *_: renormalised(z.softmax(1).sqrt()),
+    "through a leaky ReLU": lambda z, *_: functional.leaky_relu(z.softmax(1)),
     "a learned mixture": lambda z, y, _, share: share * z.softmax(1) + (1 - share) * y.softmax(1),
 }
 SCORES = {

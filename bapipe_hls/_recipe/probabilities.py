@@ -9,8 +9,7 @@ second run draws those from that range, and then the classes must sum to 1 close
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,12 @@ from numpy.typing import NDArray
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Graph, Layer, Operand
-from bapipe_hls._graph.scores import Scores
 from bapipe_hls._graph.weights import Role, Shape, Weight
+from bapipe_hls._ir.decompose import decomposed_alone
+from bapipe_hls._ir.interpreter.interpreter import Interpreter
+from bapipe_hls._ir.number_format import FP32
+from bapipe_hls._ir.views import View
+from bapipe_hls._recipe.scores import Scores
 from bapipe_host.packing import rearranged
 
 _Array = NDArray[Any]  # with an axis of random draws in front
@@ -28,29 +31,6 @@ _MOST_DRAWS, _DRAWN_VALUES = 256, 2**16
 _SPREAD = 8.0  # of the scores, so that a sigmoid comes near both its ends
 _CLIPPED_SUM = 1.5  # clipping a softmax of many classes raises its sum
 _ROUGHLY, _CLOSELY = 0.1, 0.01  # how near to 1 any other sum must be, in each of the two runs
-_FUNCTIONS: dict[str, Callable[..., _Array]] = {
-    "Abs": np.abs,
-    "Add": lambda *terms: reduce(np.add, terms),
-    "Clamp": np.clip,
-    "Clip": np.clip,
-    "Div": np.divide,
-    "Exp": np.exp,
-    "Greater": np.greater,
-    "IsNaN": np.isnan,
-    "Less": np.less,
-    "Log": np.log,
-    "Max": lambda *terms: reduce(np.maximum, terms),
-    "Min": lambda *terms: reduce(np.minimum, terms),
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Pow": np.power,
-    "Reciprocal": np.reciprocal,
-    "Relu": lambda x: np.maximum(x, 0),
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Sub": np.subtract,
-    "Where": lambda condition, chosen, other=0.0: np.asarray(np.where(condition, chosen, other)),
-}
 _MOVES = (ops.Concat, ops.Dropout, ops.Expand, ops.Reshape, ops.Slice, ops.Transpose)
 _AFTER_SOFTMAX = (ops.AveragePool, ops.Gather, ops.MatMul, ops.Resample)
 
@@ -67,8 +47,8 @@ def gives_probabilities(graph: Graph, scores: Scores) -> bool:
 
     def sums_within(least: float, most: float, as_shares: bool) -> bool:
         output = np.ma.masked_invalid(_Tail(graph, tail, as_shares).output())  # as from 0 / 0
-        sums = output.sum(scores.axis)
-        return bool(output.min() >= 0 and sums.min() >= least and 0 < sums.max() <= most)
+        sums = np.ma.masked_equal(output.sum(scores.axis), 0)  # where a mask leaves no class
+        return bool(output.min() >= 0 and sums.min() >= least and sums.max() <= most)
 
     # Some of a softmax's classes are probabilities too, though they sum to less than 1.
     least, most = (0, _CLIPPED_SUM) if any(map(_is_softmax, tail)) else (1 - _ROUGHLY, 1 + _ROUGHLY)
@@ -81,6 +61,11 @@ def _is_softmax(layer: Layer) -> bool:
     return isinstance(layer.operation, ops.Softmax)
 
 
+def _is_predicate(layer: Layer) -> bool:
+    truths = (*ops.PREDICATES, "NonZero")
+    return isinstance(layer.operation, ops.Map) and layer.operation.function in truths
+
+
 def _tail(graph: Graph) -> list[Layer]:
     """The layers that can be followed, back from the output."""
     followed, after_softmax = [], set[str]()
@@ -89,7 +74,7 @@ def _tail(graph: Graph) -> list[Layer]:
         is_after = any(isinstance(x, str) and x in after_softmax for x in layer.inputs)
         if (
             isinstance(operation, (*_MOVES, ops.Reduce, ops.Softmax))
-            or (isinstance(operation, ops.Map) and operation.function in _FUNCTIONS)
+            or (isinstance(operation, ops.Map) and (is_after or not _is_predicate(layer)))
             or (is_after and isinstance(operation, _AFTER_SOFTMAX) and not _learns(graph, layer))
         ):
             followed.append(layer)
@@ -117,6 +102,8 @@ class _Tail:
         self._graph, self._layers, self._as_shares = graph, layers, as_shares
         self._scores: set[Operand | None] = set()  # the activations that depend on trained weights
         self._shapes = {name: port.shape for name, port in graph.inputs.items()}
+        self._truths = {name for name, port in graph.inputs.items() if port.limit == 2}
+        self._truths.update(x.outputs[0] for x in graph.layers if _is_predicate(x))
         for layer in graph.layers:
             self._shapes.update(zip(layer.outputs, layer.shapes, strict=False))
             if _learns(graph, layer) or not self._scores.isdisjoint(layer.inputs):
@@ -147,6 +134,8 @@ class _Tail:
         return self._values[operand]
 
     def _drawn(self, operand: Operand, shape: Shape) -> _Array:
+        if operand in self._truths:
+            return self._random.integers(2, size=(self._draws, *shape)).astype(float)
         if self._as_shares and operand not in self._scores:
             return self._random.uniform(0.1, 1, (self._draws, *shape))
         return self._random.normal(0, _SPREAD, (self._draws, *shape))
@@ -168,9 +157,8 @@ def _run(layer: Layer, index: int, operands: Sequence[_Array]) -> _Array:
     """One of the layer's outputs, which may still need reshaping."""
     x, shape = operands[0], (len(operands[0]), *layer.shape)
     match layer.operation:
-        case ops.Map(function, constants):
-            ranked = (_ranked(operand, len(shape)) for operand in operands)
-            return np.broadcast_to(_FUNCTIONS[function](*ranked, *constants), shape)
+        case ops.Map():
+            return _interpreted(layer, [_ranked(operand, len(shape)) for operand in operands])
         case ops.Softmax(axes, log):
             shifted = x - x.max(axes, keepdims=True)
             logarithms = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
@@ -187,6 +175,25 @@ def _run(layer: Layer, index: int, operands: Sequence[_Array]) -> _Array:
             terms = (beta * _ranked(c, len(shape)) for c in operands[2:])
             return np.asarray(alpha * (a @ b).reshape(shape) + sum(terms))
     return _moved(layer, index, operands)
+
+
+def _interpreted(layer: Layer, operands: Sequence[_Array]) -> _Array:
+    """Runs an elementwise layer by its formula in the IR, so that every function is known here."""
+    alone = decomposed_alone(layer, tuple(x.shape for x in operands), False, False)
+    interpreter = Interpreter(1, FP32)
+    for buffer, x in zip(alone.operands, operands, strict=True):
+        assert buffer
+        interpreter.buffer(buffer)[:] = x.ravel()
+    for view, values in alone.constants.values():
+        interpreter.buffer(view.buffer)[_addresses(view)] = values.reshape(view.shape)
+    interpreter.run(alone.primitives)
+    (result,) = alone.outputs
+    assert result
+    return np.asarray(interpreter.buffer(result.buffer)[_addresses(result)])
+
+
+def _addresses(view: View) -> _Array:
+    return np.asarray(view.offset + np.tensordot(view.strides, np.indices(view.shape), 1))
 
 
 def _moved(layer: Layer, index: int, operands: Sequence[_Array]) -> _Array:
