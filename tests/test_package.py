@@ -22,6 +22,12 @@ def test_the_public_names():
     assert all(getattr(bp, name).__doc__ for name in bp.__all__)
 
 
+def test_the_quick_tests_touch_every_package():
+    listed = {line.split("/")[1] for line in (ROOT / "tests" / "quick.txt").read_text().split()}
+    packages = {path.parent.name[1:] for path in ROOT.glob("bapipe_hls/*/__init__.py")}
+    assert packages - listed == {"demo", "graph"}  # which cli and frontend test
+
+
 def test_the_wheel_has_every_tracked_source_file(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

@@ -31,7 +31,7 @@ def damage_warnings(
             f"{listed(node.name or node.input[-1] for node in folded)}, so the model trains "
             f"without it. To keep it, {advice}."
         )
-    if not exporter.from_torch and (spelt := list(_spelt_out_batchnorms(nodes, stored))):
+    if not exporter.record and (spelt := list(_spelt_out_batchnorms(nodes, stored))):
         yield (
             f"From {listed(spelt)} on, three nodes subtract a stored mean, scale and shift, as "
             "Keras exports BatchNorm. They will train without the batch's statistics. To keep "
