@@ -21,8 +21,8 @@ endif()
 find_program(BAPIPE_PYTHON python3 HINTS "${PROJECT_SOURCE_DIR}/.venv/bin")
 add_custom_command(
   OUTPUT isa.hpp
-  COMMAND "${BAPIPE_PYTHON}" -m bapipe_hls._fpga.isa "${PROJECT_BINARY_DIR}/isa.hpp"
-  DEPENDS bapipe_hls/_fpga/isa.py
+  COMMAND "${BAPIPE_PYTHON}" -m bapipe_hls._fpga.isa_header "${PROJECT_BINARY_DIR}/isa.hpp"
+  DEPENDS bapipe_hls/_fpga/isa.py bapipe_hls/_fpga/isa_header.py
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   VERBATIM)
 add_custom_target(isa_header DEPENDS isa.hpp)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from bapipe_hls._codegen.sources import render
 from bapipe_hls._codegen.tables import EncodedPhase, encode_tables
-from bapipe_hls._fpga.isa import BurstRow, Place, Round, Space, disassemble
+from bapipe_hls._fpga.disassembler import disassemble
+from bapipe_hls._fpga.isa import BurstRow, Place, Round, Space
 from bapipe_hls._fpga.kernel import Kernel
 from bapipe_hls._fpga.printer import names_for
 from bapipe_hls._fpga.stage import EACH_MICRO_BATCH

@@ -10,8 +10,8 @@ import jinja2
 
 from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.tables import encode_tables
-from bapipe_hls._fpga import isa
 from bapipe_hls._fpga import shape as depths
+from bapipe_hls._fpga.isa_header import cpp_entry, cpp_header, cpp_name, cpp_row
 from bapipe_hls._fpga.stage import EACH_MICRO_BATCH
 from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._planner.fpga_model.ports import receiver_lanes
@@ -42,7 +42,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"quoted": quoted, "cpp_entry": isa.cpp_entry, "cpp_row": isa.cpp_row}
+    environment.filters |= {
+        "quoted": quoted,
+        "cpp_entry": cpp_entry,
+        "cpp_name": cpp_name,
+        "cpp_row": cpp_row,
+    }
     return environment
 
 
@@ -53,7 +58,7 @@ def render(template: str, **context: object) -> bytes:
 def library_files() -> Files:
     """The C++ that is the same in every project."""
     root = resources.files("bapipe_hls.templates")
-    return {"engine/isa.hpp": isa.cpp_header().encode()} | {
+    return {"engine/isa.hpp": cpp_header().encode()} | {
         f"{folder}/{file.name}": file.read_bytes()
         for folder in ("engine", "emulation")
         for file in sorted((root / folder).iterdir(), key=lambda file: file.name)

@@ -1,7 +1,7 @@
 """The engine's instruction set: its enums, fields and tables, and their encoding.
 
-This file is the only definition. `cpp_header` writes it out as `engine/isa.hpp`, where a name such
-as `in_place` or `EACH_POINT` becomes `kInPlace` or `kEachPoint`.
+This file is the only definition. `isa_header.py` writes it out as C++, and `disassembler.py` prints
+encoded instructions.
 
 To add a field, add one annotated line to `Instruction`. The encoder, the decoder, the disassembler
 and the header all follow. Then set the field in a unit's lowering, and read it in that unit's C++.
@@ -9,14 +9,11 @@ and the header all follow. Then set the field in a unit's lowering, and read it 
 
 import math
 import struct
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from functools import lru_cache
 from itertools import product
 from operator import attrgetter
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, get_args, get_origin
 
 from bapipe_hls._ir.views import Buffer
@@ -24,10 +21,6 @@ from bapipe_hls._ir.views import Buffer
 LEVELS = 4  # loops in each nest
 # The engine marks an address with these bits when it lies in a band, and when that band is bf16.
 BAND_BIT, BF16_BIT = 1 << 30, 1 << 29
-
-
-def _cpp_name(name: str) -> str:
-    return "k" + "".join(word.capitalize() for word in name.split("_"))
 
 
 class Code(IntEnum):
@@ -40,10 +33,6 @@ class Code(IntEnum):
         member = int.__new__(cls, number)
         member._value_, member.sentence = number, sentence
         return member
-
-    @property
-    def cpp(self) -> str:
-        return _cpp_name(self.name)
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -218,7 +207,7 @@ class Instruction:
     echo_offset: Annotated[int, "Results also go to a band, this far from their address."] = 0
     flag_use: Annotated[FlagUse, "What it does with the flag."] = FlagUse.RAISES_FLAG
 
-    # These fill the registers of `_INDEXED`, below.
+    # These fill the registers of `INDEXED`, below.
     operands: Sequence[Read | float] = ()  # the vector unit's A, B and C
     spaces: Mapping[Track, Space] = field(default_factory=dict)
     origins: Mapping[Track, int] = field(default_factory=dict)
@@ -327,7 +316,7 @@ class _Member(NamedTuple):
     length: int  # of an array, or else 1
 
 
-def _members(row: type[Row]) -> Iterator[_Member]:
+def row_members(row: type[Row]) -> Iterator[_Member]:
     for name, annotation in row.__annotations__.items():
         kind, sentence, bits = get_args(annotation)
         yield _Member(name, sentence, bits, len(get_args(kind)) or 1)
@@ -335,7 +324,7 @@ def _members(row: type[Row]) -> Iterator[_Member]:
 
 def rom_widths(row: type[Row]) -> tuple[int, ...]:
     """Vitis makes a ROM of each member of a table's struct. These are their widths in bits."""
-    return tuple(x.bits for x in _members(row) if x.bits for _ in range(x.length))
+    return tuple(x.bits for x in row_members(row) if x.bits for _ in range(x.length))
 
 
 # ---- Encoding
@@ -367,8 +356,8 @@ def _scalar_fields() -> Iterator[_Field]:
 
 _TRACKS, _NESTS, _ROUNDS = tuple(Track), tuple(Nest), tuple(Round)
 _BY_TRACK, _BY_LOOP = {"track": _TRACKS}, {"nest": _NESTS, "level": range(LEVELS)}
-_SCALARS = tuple(_scalar_fields())
-_INDEXED = (
+SCALARS = tuple(_scalar_fields())
+INDEXED = (
     _Field("reads", "Vector: the ReadBits of an operand.", ReadBit, {"operand": OPERANDS}),
     _Field("immediate", "Vector: an operand's float32 bits.", float, {"operand": OPERANDS}),
     _Field("space", "The memory that an operand lies in.", Space, {"track": ADDRESSES}),
@@ -380,20 +369,20 @@ _INDEXED = (
     _Field("advance", "What each turn adds to an origin.", int, {"round": _ROUNDS} | _BY_TRACK),
 )
 # A field's number in the table is its position in this list.
-_NUMBERED = [(x, index) for x in (*_SCALARS, *_INDEXED) for index in product(*x.indices.values())]
+NUMBERED = [(x, index) for x in (*SCALARS, *INDEXED) for index in product(*x.indices.values())]
 _NUMBERS: dict[tuple[str | int, ...], int] = {
-    (x.name, *index): number for number, (x, index) in enumerate(_NUMBERED)
+    (x.name, *index): number for number, (x, index) in enumerate(NUMBERED)
 }
-LENGTH_FIELD = len(_NUMBERED)  # of the entry that heads an instruction, and counts the rest
+LENGTH_FIELD = len(NUMBERED)  # of the entry that heads an instruction, and counts the rest
 
-_scalar_values = attrgetter(*(x.name for x in _SCALARS))
-_SCALAR_DEFAULTS = [Instruction.__dataclass_fields__[x.name].default for x in _SCALARS]
+_scalar_values = attrgetter(*(x.name for x in SCALARS))
+SCALAR_DEFAULTS = [Instruction.__dataclass_fields__[x.name].default for x in SCALARS]
 
 
 def _settings(instruction: Instruction) -> Iterator[tuple[int, int]]:
     """The number and value of each field that the table has to list."""
     for number, value in enumerate(_scalar_values(instruction)):
-        if value != _SCALAR_DEFAULTS[number]:
+        if value != SCALAR_DEFAULTS[number]:
             yield number, value
     yield from _track_settings(instruction)
     yield from _loop_settings(instruction)
@@ -441,7 +430,7 @@ def entry_count(instruction: Instruction) -> int:
     return len(list(_settings(instruction))) + addresses + (instruction.echo is not None)
 
 
-def _float_of(bits: int) -> float:
+def float_of(bits: int) -> float:
     return float(struct.unpack("<f", struct.pack("<i", bits))[0])
 
 
@@ -459,9 +448,9 @@ def decode(table: Sequence[Entry]) -> list[Instruction]:
 
 def _decode_fields(entries: Iterable[Entry]) -> Instruction:
     scalars: dict[str, Any] = {}
-    indexed: dict[str, dict[Any, Any]] = {x.name: {} for x in _INDEXED}
+    indexed: dict[str, dict[Any, Any]] = {x.name: {} for x in INDEXED}
     for number, value in entries:
-        known, index = _NUMBERED[number]
+        known, index = NUMBERED[number]
         if index:
             indexed[known.name][index if len(index) > 1 else index[0]] = value
         else:
@@ -472,7 +461,7 @@ def _decode_fields(entries: Iterable[Entry]) -> Instruction:
         if bits := indexed["reads"].get(track):
             from_band = spaces.get(track) in (Space.BAND, Space.BF16_BAND)
             return Read(bool(bits & ReadBit.EACH_POINT), bool(bits & ReadBit.ONE_VALUE), from_band)
-        return _float_of(indexed["immediate"].get(track, 0))
+        return float_of(indexed["immediate"].get(track, 0))
 
     def loops(nest: Nest) -> list[Loop]:
         return [
@@ -492,152 +481,3 @@ def _decode_fields(entries: Iterable[Entry]) -> Instruction:
         rows=loops(Nest.ROWS),
         advances=indexed["advance"],
     )
-
-
-# ---- The disassembler
-
-
-def disassemble(table: Sequence[Entry]) -> str:
-    """A run of the table as text.
-
-    An instruction's first line has its unit and its other plain fields. Then comes a line for each
-    track in use, one for each loop from the outermost in, and one for each Round that moves it.
-    """
-    return "\n".join(line for instruction in decode(table) for line in _lines(instruction))
-
-
-def _lines(instruction: Instruction) -> Iterator[str]:
-    words = [
-        str(value) if isinstance(value, Code) else x.name if value is True else f"{x.name}={value}"
-        for x, default in zip(_SCALARS, _SCALAR_DEFAULTS, strict=True)
-        if (value := getattr(instruction, x.name)) != default and x.name != "echo_offset"
-    ]
-    yield " ".join(words)
-    for label, text in (*_track_lines(instruction), *_loop_lines(instruction)):
-        yield f"  {label:<10} {text}".rstrip()
-
-
-def _track_lines(instruction: Instruction) -> Iterator[tuple[str, str]]:
-    operands = dict(zip(OPERANDS, instruction.operands, strict=False))
-    for track in Track:
-        origin, operand, parts = instruction.origins.get(track, 0), operands.get(track), []
-        if track in instruction.spaces:
-            parts.append(f"{instruction.spaces[track]}[{origin}]")
-        elif origin or track in instruction.limits:
-            parts.append(f"from {origin}")
-        if track in instruction.limits:
-            parts.append(f"valid up to {instruction.limits[track]}")
-        if isinstance(operand, Read):
-            what = "one value" if operand.one_value else "words"
-            parts.append(f"{what} each {'point' if operand.each_point else 'block'}")
-        elif operand:
-            parts.append(f"= {operand:.9g}")
-        if parts:
-            yield str(track), ", ".join(parts)
-    if instruction.echo_offset:
-        marks = round(instruction.echo_offset / BF16_BIT) * BF16_BIT
-        space = Space.BF16_BAND if marks & BF16_BIT else Space.BAND
-        yield "echo", f"{space}[{instruction.origins[Track.OUT] + instruction.echo_offset - marks}]"
-
-
-def _loop_lines(instruction: Instruction) -> Iterator[tuple[str, str]]:
-    def moves(steps: Iterable[int]) -> str:
-        return " ".join(f"{x}{step:+}" for x, step in zip(Track, steps, strict=True) if step)
-
-    for round_ in Round:
-        if moved := moves(instruction.advances.get((round_, track), 0) for track in Track):
-            yield str(round_), moved
-    for nest, loops in zip(Nest, instruction.nests, strict=True):
-        for loop in reversed(loops):
-            yield str(nest), f"x{loop.trips:<5} {moves(loop.strides)}"
-
-
-# ---- C++
-
-
-def _cpp_value(value: object) -> str:
-    if isinstance(value, tuple):
-        return "{" + ", ".join(map(_cpp_value, value)) + "}"
-    return value.cpp if isinstance(value, Code) else str(value)
-
-
-def cpp_row(row: Row) -> str:
-    """The row as an initialiser of its struct."""
-    return _cpp_value(row)
-
-
-@lru_cache(maxsize=2**14)  # a large model's table has 100,000 entries, and few that differ
-def cpp_entry(entry: Entry) -> str:
-    """The entry as an initialiser, with the header's names in place of numbers."""
-    if entry.field == LENGTH_FIELD:
-        return f"{{kLength, {entry.value}}}"
-    known, index = _NUMBERED[entry.field]
-    name = f"{known.name}({', '.join(map(_cpp_value, index))})" if index else _cpp_name(known.name)
-    if known.kind is ReadBit:
-        value = " | ".join(bit.cpp for bit in ReadBit if entry.value & bit)
-    elif known.kind is float:
-        value = f"{entry.value} /* {_float_of(entry.value):.7g} */"
-    else:
-        value = known.kind(entry.value).cpp if issubclass(known.kind, Code) else str(entry.value)
-    return f"{{{name}, {value}}}"
-
-
-def _cpp_type(heading: str, members: Iterable[tuple[str, str]]) -> Iterator[str]:
-    yield from ("", heading + " {")
-    yield from (f"  {member:<24} // {sentence}" for member, sentence in members)
-    yield "};"
-
-
-def _cpp_fields() -> Iterator[str]:
-    first = {x.name: number for number, (x, index) in enumerate(_NUMBERED) if not any(index)}
-    members = [
-        (f"{_cpp_name(x.name)} = {first[x.name]},", x.sentence) for x in (*_SCALARS, *_INDEXED)
-    ]
-    members.append((f"kLength = {LENGTH_FIELD},", "Heads an instruction: how many entries follow."))
-    yield from _cpp_type("enum Field", members)
-    yield from ("", "// The number of an indexed field.")
-    for known in _INDEXED:
-        sizes = [len(values) for values in known.indices.values()]
-        terms = (
-            name if (scale := math.prod(sizes[i + 1 :])) == 1 else f"{scale} * {name}"
-            for i, name in enumerate(known.indices)
-        )
-        yield f"constexpr int {known.name}({', '.join(f'int {x}' for x in known.indices)}) {{"
-        yield from (f"  return {_cpp_name(known.name)} + {' + '.join(terms)};", "}")
-
-
-def _cpp_declarations() -> Iterator[str]:
-    enums = (Unit, Function, ArrayMode, Space, Track, Nest, Round, ReadBit, FlagUse, Place, Awaits)
-    for enum in enums:
-        members = [(f"{x.cpp} = {int(x)},", x.sentence) for x in enum]
-        yield from _cpp_type(f"enum {enum.__name__}", members)
-    yield ""
-    yield f"constexpr int kTracks = {len(Track)}, kOperands = {len(OPERANDS)};"
-    yield f"constexpr int kRounds = {len(Round)}, kLevels = {LEVELS};"
-    yield "// The bits that mark an address as a band's, and as a bf16 band's."
-    yield f"constexpr unsigned kBandBit = {BAND_BIT:#x}, kBf16Bit = {BF16_BIT:#x};"
-    yield from _cpp_fields()
-    members = [(f"uint{ENTRY_WIDTHS[0]}_t field;", "A Field.")]
-    members.append((f"int{ENTRY_WIDTHS[1]}_t value;", "What it is set to."))
-    yield from _cpp_type("struct Entry", members)
-    yield f'static_assert(kLength < {2 ** ENTRY_WIDTHS[0]}, "an entry can name every field");'
-    for row in (ActionRow, PhaseRow, BurstRow):
-        members = [
-            (f"int {x.name}{f'[{x.length}]' if x.length > 1 else ''};", x.sentence)
-            for x in _members(row)
-        ]
-        yield from _cpp_type(f"struct {row.__name__.removesuffix('Row')}", members)
-
-
-def cpp_header() -> str:
-    """The text of `engine/isa.hpp`."""
-    lines = [
-        "// The engine's instruction set. Generated by bapipe-hls from bapipe_hls/_fpga/isa.py.",
-        *("#ifndef BAPIPE_ISA_HPP", "#define BAPIPE_ISA_HPP", "", "#include <stdint.h>", ""),
-        *("namespace bapipe {", *_cpp_declarations(), "", "}  // namespace bapipe", "#endif"),
-    ]
-    return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":  # as CMakeLists.txt runs it, for the engine's C++ tests
-    Path(sys.argv[1]).write_text(cpp_header())

@@ -10,7 +10,8 @@ from itertools import chain
 from textwrap import indent
 
 from bapipe_hls._fpga.compile import PassResult
-from bapipe_hls._fpga.isa import Place, Space, disassemble, encode, link
+from bapipe_hls._fpga.disassembler import disassemble
+from bapipe_hls._fpga.isa import Place, Space, encode, link
 from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program

@@ -10,7 +10,9 @@ import pytest
 from torch import nn
 
 from bapipe_hls._fpga import isa
+from bapipe_hls._fpga.disassembler import disassemble
 from bapipe_hls._fpga.isa import Entry, Function, Instruction, Loop, Read, Space, Track, Unit
+from bapipe_hls._fpga.isa_header import cpp_entry, cpp_header
 from bapipe_hls._planner.plan import design_of
 from support import models, sequences
 from support.designs import forced_plan, sources_of
@@ -73,8 +75,8 @@ def test_every_plain_field_is_encoded_and_declared(name):
     instruction = Instruction(**{"unit": Unit.ARRAY, name: 1})
     entries = isa.encode(instruction)
     assert isa.decode(entries) == [replace(instruction, outer=[], sums=[], rows=[])]
-    spelled = isa.cpp_entry(entries[-1]).strip("{").split(",")[0]
-    assert f"  {spelled} = {entries[-1].field}," in isa.cpp_header()
+    spelled = cpp_entry(entries[-1]).strip("{").split(",")[0]
+    assert f"  {spelled} = {entries[-1].field}," in cpp_header()
 
 
 def test_the_compiled_table_holds_what_the_encoder_gave(plans, tmp_path):
@@ -98,7 +100,7 @@ def test_the_disassembly_hides_no_entry(plans):
     for table, i in places.values():
         number, value = table[i]
         changed = [*table[:i], Entry(number, value - 1 if value else 1), *table[i + 1 :]]
-        assert isa.disassemble(changed) != isa.disassemble(table), isa.cpp_entry(table[i])
+        assert disassemble(changed) != disassemble(table), cpp_entry(table[i])
 
 
 def test_the_text_of_an_instruction():
@@ -119,7 +121,7 @@ def test_the_text_of_an_instruction():
         rows=[Loop(5, strides(a=8, out=8, edge0=1)), Loop(2, strides(a=-40, out=40))],
         advances={(isa.Round.OUTER_BAND, Track.OUT): 80},
     )
-    assert isa.disassemble(isa.encode(pooling)).splitlines() == [
+    assert disassemble(isa.encode(pooling)).splitlines() == [
         "vector multiply_add by_max idle_cycles=11",
         "  a          band[-8], words each point",
         "  b          = 0.5",
