@@ -18,6 +18,7 @@ from bapipe_hls._cli.main import app
 from bapipe_hls._cluster.cluster_spec import parse_cluster
 from bapipe_hls._frontend.importer import import_graph
 from bapipe_hls._planner.plan import contents_of
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._report.measured import read_measured
 from bapipe_hls._training.checkpoint import read_checkpoint
 from bapipe_hls._training.data_file import read_data
@@ -58,7 +59,7 @@ def open_toml(path):
 def open_data(path):
     graph = contents_of(bp.load_plan(RELEASE / "fp32.plan.json")).graph
     assert np.array_equal(
-        read_data(path, graph, "cross-entropy", print).targets, np.load(path)["y"]
+        read_data(path, graph, LOSSES["cross-entropy"](graph), print).targets, np.load(path)["y"]
     )
 
 

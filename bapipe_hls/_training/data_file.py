@@ -20,7 +20,7 @@ import numpy as np
 from bapipe_hls._errors import InputError, about
 from bapipe_hls._files import explained, read_bytes
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._recipe.registry import LOSSES
+from bapipe_hls._recipe.losses import Loss
 from bapipe_hls._text import listed
 from bapipe_hls._training.data import DataSet, checked_batch
 from bapipe_host.packing import Array
@@ -45,7 +45,7 @@ _Splits = dict[str, list[list[str]]]  # for each split: the keys that could be e
 def read_data(
     path: Path,
     graph: Graph,
-    loss_name: str,
+    loss: Loss,
     notify: Callable[[str], None],
     held_out: bool = False,
     split: str | None = None,
@@ -58,7 +58,6 @@ def read_data(
     names = [[name] for name in graph.inputs]
     if len(names) == 1:
         names = [["x"] if names[0][0].lower() == "y" else [*names[0], "x"]]
-    loss = LOSSES[loss_name](graph)
     with _open(path) as file, about(path):
         try:
             archive = _Npz(file)

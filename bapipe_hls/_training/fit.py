@@ -227,7 +227,7 @@ def _data_set(
     held_out: bool = False,
 ) -> DataSet:
     if isinstance(source, Path):
-        return read_data(source, run.graph, run.recipe.loss, callbacks.on_notice, held_out, split)
+        return read_data(source, run.graph, run.loss, callbacks.on_notice, held_out, split)
     batch = checked_batch(run.graph, run.loss, *source)
     run.loss.check_data_set(batch.targets)
     return DataSet(batch.inputs, batch.targets)

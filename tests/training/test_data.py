@@ -11,6 +11,7 @@ from torch import nn
 
 import bapipe_hls as bp
 from bapipe_hls._frontend.importer import import_graph
+from bapipe_hls._recipe.registry import LOSSES
 from bapipe_hls._training.data_file import read_data
 from support import models, sequences
 from support.autograd import assert_match, pipeline_gradients
@@ -59,7 +60,7 @@ def read(arrays, graph, folder, **options):
     np.savez(folder / "data.npz", **arrays)
     notices = []
     return read_data(
-        folder / "data.npz", graph, "cross-entropy", notices.append, **options
+        folder / "data.npz", graph, LOSSES["cross-entropy"](graph), notices.append, **options
     ), notices
 
 
@@ -146,7 +147,7 @@ def test_a_file_past_the_limits_is_refused_unread(shape, size, method, cause, gr
         mock.patch.object(np.lib.format, "read_array", side_effect=AssertionError),
         pytest.raises(bp.InputError, match=cause),
     ):
-        read_data(path, graph, "mse", print)
+        read_data(path, graph, LOSSES["mse"](graph), print)
 
 
 def test_sparse_data_passes_however_well_it_compresses(graph, tmp_path):
@@ -154,7 +155,10 @@ def test_sparse_data_passes_however_well_it_compresses(graph, tmp_path):
     x[-1] = 1
     np.savez_compressed(path := tmp_path / "data.npz", x=x, y=np.zeros(len(x), np.uint8))
     assert x.nbytes > 900 * path.stat().st_size
-    assert [x.sum() for x in read_data(path, graph, "cross-entropy", print).inputs.values()] == [12]
+    assert [
+        x.sum()
+        for x in read_data(path, graph, LOSSES["cross-entropy"](graph), print).inputs.values()
+    ] == [12]
 
 
 @pytest.mark.parametrize("cause", REFUSED)
