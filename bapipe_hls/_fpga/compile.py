@@ -15,6 +15,7 @@ from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.addresses import assign_addresses
 from bapipe_hls._fpga.passes.bands import cut_into_bands
+from bapipe_hls._fpga.passes.batchnorm import part_batchnorms
 from bapipe_hls._fpga.passes.bf16 import choose_bf16
 from bapipe_hls._fpga.passes.bursts import add_bursts
 from bapipe_hls._fpga.passes.chunks import chunk_pools
@@ -48,6 +49,7 @@ NETWORK_PASSES = (
     merge_maps,  # does two neighbouring maps in one, where a lane can
     split_reductions,  # keeps the vector unit busy over long sums
     choose_bf16,  # marks the feature maps that DRAM holds as bf16
+    part_batchnorms,  # moves a BatchNorm's sums, and its gradient's maps, to the layer before
     recompute_cheap_results,  # makes the backward pass compute some tensors again
     index_tables,  # reads a large embedding in DRAM row by row
     fit_windows,  # divides the work on a parameter that is too large to be paged whole
