@@ -165,11 +165,11 @@ def _receivers(design: FpgaDesign, index: int) -> list[host.Receiver]:
 
 
 def _shared_offset(layout: Layout, copy: WeightCopy) -> int:
-    """Where the copy's gradient or pending value lies in the messages of the exchange, or -1."""
+    """Where the copy's gradient or pending value lies in the `load_shared` message, or -1."""
     state = layout.state
     if copy.view.buffer not in state.shared or not copy.partner:
         return -1
-    message, at = layout.messages["store_shared"].out, state.offsets[copy.partner]
+    message, at = layout.messages["load_shared"].from_host, state.offsets[copy.partner]
     pool = next(x for x in message.stand_ins if 0 <= at - state.offsets[x] < x.size)
     return message.offsets[pool] + at - state.offsets[pool] + copy.view.offset
 

@@ -14,7 +14,7 @@ from bapipe_hls._codegen.build_file import receiver_kernel
 from bapipe_hls._codegen.tables import encode_tables
 from bapipe_hls._fpga import shape as latencies
 from bapipe_hls._fpga.isa_header import cpp_entry, cpp_header, cpp_name, cpp_row
-from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, ON_REQUEST, SHARING
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, ON_REQUEST
 from bapipe_hls._fpga.units.array import in_place_distance
 from bapipe_hls._fpga.units.function_lanes import curve_table
 from bapipe_hls._planner.fpga_model.design import FpgaDesign
@@ -107,13 +107,20 @@ def _actions(design: FpgaDesign, index: int) -> list[KernelAction]:
         lengths = layout.messages[routine].from_host.size, layout.messages[routine].to_host
         return KernelAction(kind, micro_batch, *lengths, program.cycles[routine], run, position)
 
+    runs = design.placement.runs_of(index)
     passes = (x for x in design.action_lists[index] if x.kind in COMPUTE)
     # Each micro-batch of a prediction has an inbox of its own, if the stage has any.
     predictions = range(layout.inboxes if layout.has_inboxes else 1)
     return [
         *map(row, ("load", "clear")),
         *(row(x.kind.value, x.micro_batch, x.run, positions[x.micro_batch]) for x in passes),
-        *map(row, (*_AFTER_THE_PASSES, *layout.routines_of(SHARING), *ON_REQUEST)),
+        *map(row, _AFTER_THE_PASSES),
+        *(
+            row("store_shared", run=x)
+            for x in runs
+            if layout.routine_for("store_shared", x) in program.cycles
+        ),
+        *map(row, (*layout.routines_of(["load_shared"]), *ON_REQUEST)),
         *(row("predict", i, run.number, i) for run in layout.runs for i in predictions),
     ]
 

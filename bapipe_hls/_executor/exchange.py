@@ -1,17 +1,21 @@
-"""The host's arithmetic on tied and replicated parameters, between a step's passes and its update.
+"""The host's arithmetic on tied and replicated parameters.
 
-Each stage that holds any sends their gradients and pending statistics in a `store_shared` message.
-It gets back one of the same layout, with the sums of the gradients and the merged statistics.
+After its last pass, each run of layers that holds any sends their gradients and pending statistics
+in a `store_shared` message. The host adds its replicas' messages while other runs still compute.
+Before the update, each stage gets the sums of the gradients and the merged statistics back.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from bapipe_hls._executor.backend import Piece, Tensors, overlaid, summed
+from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_host.packing import Array, CopyMap
 from bapipe_host.stage import StageImages
 
@@ -20,12 +24,30 @@ def sum_of_squares(arrays: Iterable[Array]) -> float:
     return sum(float(np.einsum("i,i", x, x, dtype=float)) for x in map(np.ravel, arrays))
 
 
+def _add(messages: Sequence[Array], total: Array) -> None:
+    """The kernels notice infinity and NaN, so this need not."""
+    with np.errstate(all="ignore"):
+        np.add(messages[0], messages[1] if messages[1:] else 0, out=total)
+        for message in messages[2:]:
+            total += message
+
+
 class _Replicas(NamedTuple):
-    """Stages whose messages have one layout, and the copies that lie in those."""
+    """Stages whose `load_shared` messages have one layout, and the copies that lie in those."""
 
     stages: list[int]
+    parts: dict[int, slice]  # by run: where its `store_shared` message belongs
     trained: list[CopyMap]
     running: list[CopyMap]
+
+
+def _replicas_like(images: StageImages) -> _Replicas:
+    parts, start = {}, 0
+    for row in (x for x in images.manifest.actions if x.name == "store_shared"):
+        parts[row.run] = slice(start, start := start + row.values_out)
+    moved = [x.at(x.copy.shared_offset) for x in images.copies if x.copy.shared_offset >= 0]
+    trained = [x for x in moved if x.copy.role == "trained"]
+    return _Replicas([], parts, trained, [x for x in moved if x not in trained])
 
 
 class Exchange:
@@ -33,23 +55,48 @@ class Exchange:
         self._images = images
         groups: dict[tuple[int, ...], _Replicas] = {}
         for stage, own in enumerate(images):
-            shared = [x for x in own.copies if x.copy.shared_offset >= 0]
-            runs = tuple(run.number for run in own.manifest.runs)
-            if shared and runs not in groups:
-                moved = [x.at(x.copy.shared_offset) for x in shared]
-                trained = [x for x in moved if x.copy.role == "trained"]
-                groups[runs] = _Replicas([], trained, [x for x in moved if x not in trained])
-            if shared:
+            if any(x.copy.shared_offset >= 0 for x in own.copies):
+                if (runs := tuple(run.number for run in own.manifest.runs)) not in groups:
+                    groups[runs] = _replicas_like(own)
                 groups[runs].stages.append(stage)
         self._groups = list(groups.values())
-        self.holders = {stage for group in self._groups for stage in group.stages}
+        # For each stage that holds any shared copy, the number of its group.
+        self.holders = {stage: i for i, group in enumerate(self._groups) for stage in group.stages}
         uses = Counter(x.copy.name for group in self._groups for x in group.trained)
         self._tied = {name for name, count in uses.items() if count > 1}
         self._momenta = {x.copy.name: x.copy.momentum for y in self._groups for x in y.running}
         self._totals: list[Array] = []  # the latest message for each group
+        self.stored: dict[tuple[int, int], Array] = {}  # this step's messages, by stage and run
+        self._adder = TaskThread("exchange") if self._groups else None
+        self._sums: list[Future[None]] = []
+        self._lock = threading.Lock()
         # What every copy of those statistics holds now, and what it will after the update.
         self._statistics: Tensors = {}
         self._pending: Tensors = {}
+
+    def close(self) -> None:
+        if self._adder:
+            self._adder.ends(None)
+
+    def runs_of(self, stage: int) -> list[int]:
+        """Those that have a `store_shared`."""
+        return list(self._groups[self.holders[stage]].parts) if stage in self.holders else []
+
+    def begin_step(self) -> None:
+        self.stored, self._sums, self._totals = {}, [], self._blank_totals()
+
+    def _blank_totals(self) -> list[Array]:
+        return [self._images[x.stages[0]].blank_message("load_shared") for x in self._groups]
+
+    def take(self, stage: int, run: int, message: Array) -> None:
+        """Takes a `store_shared` message, on any thread, and does not wait for its sum."""
+        group, total = self._groups[self.holders[stage]], self._totals[self.holders[stage]]
+        with self._lock:
+            self.stored[stage, run] = message
+            if self._adder and all((i, run) in self.stored for i in group.stages):
+                messages = [self.stored[i, run] for i in group.stages]
+                adding = partial(_add, messages, total[group.parts[run]])
+                self._sums.append(self._adder.submit(adding))
 
     def loaded(self, values: Tensors) -> None:
         self._statistics = {name: np.array(values[name], np.float32) for name in self._momenta}
@@ -58,23 +105,20 @@ class Exchange:
     def updated(self) -> None:
         self._statistics = self._pending
 
-    def replies(self, messages: Sequence[Array], micro_batches: int) -> Mapping[int, Array]:
-        """For each holder, given every stage's message after a step of that many micro-batches."""
-        self._pending = self._merged(messages, micro_batches)
-        self._totals = [reduce(np.add, (messages[i] for i in x.stages)) for x in self._groups]
+    def replies(self, micro_batches: int) -> Mapping[int, Array]:
+        """For each holder, once it has taken all messages of a step of that many micro-batches."""
+        self._pending, self.stored = self._merged(micro_batches), {}
+        for adding in self._sums:
+            adding.result()
         whole = {**summed(self._pieces(tied=True)), **self._pending}
         for group, total in zip(self._groups, self._totals, strict=True):
             for mapped in (x for x in (*group.trained, *group.running) if x.copy.name in whole):
                 mapped.put(total, whole[mapped.copy.name])
-        return {
-            i: total for x, total in zip(self._groups, self._totals, strict=True) for i in x.stages
-        }
+        return {stage: self._totals[group] for stage, group in self.holders.items()}
 
     def given(self, gradients: Tensors) -> None:
         """Notes that every copy has been given these gradients in some other way."""
-        self._totals = [
-            self._images[x.stages[0]].blank_message("load_shared") for x in self._groups
-        ]
+        self._totals = self._blank_totals()
         for group, total in zip(self._groups, self._totals, strict=True):
             for mapped in group.trained:
                 mapped.put(total, gradients[mapped.copy.name])
@@ -94,7 +138,7 @@ class Exchange:
             if (x.copy.name in self._tied) == tied
         ]
 
-    def _merged(self, messages: Sequence[Array], micro_batches: int) -> Tensors:
+    def _merged(self, micro_batches: int) -> Tensors:
         """What a single BatchNorm would hold after all the step's micro-batches, in order.
 
         All copies start equal. From its stage's first micro-batch to its last, a copy decays by the
@@ -108,6 +152,8 @@ class Exchange:
             for mapped in group.running if own else ():
                 name, momentum = mapped.copy.name, mapped.copy.momentum
                 decayed = momentum ** (own[-1] + 1 - own[0]) * start[name][mapped.origins]
-                terms = mapped.take(messages[stage]) - decayed
+                offset = mapped.copy.shared_offset
+                run, part = next(x for x in group.parts.items() if offset < x[1].stop)
+                terms = mapped.at(offset - part.start).take(self.stored[stage, run]) - decayed
                 merged[name][mapped.origins] += momentum ** (micro_batches - 1 - own[-1]) * terms
         return {name: x.astype(np.float32) for name, x in merged.items()}

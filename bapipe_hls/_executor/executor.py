@@ -12,6 +12,7 @@ from bapipe_hls._executor.task_thread import TaskThread
 from bapipe_hls._schedules.actions import COMPUTE, PASS_OF, RECEIVES, SENDS, Action, Kind
 
 Message = TypeVar("Message")
+_CALLS = (*COMPUTE, Kind.STORE_SHARED)
 Pending = Callable[[], Message]  # waits for a pass that has been started, and returns its result
 
 
@@ -69,14 +70,14 @@ class Executor(Generic[Message]):
         feeding = feeder.submit(start_all)
         for action in actions:
             pending = None
-            if action.kind in COMPUTE and not (pending := started.get()):
+            if action.kind in _CALLS and not (pending := started.get()):
                 break  # the feeder has failed
             self._finish(action, pending)
         feeding.result()
 
     def _start(self, action: Action) -> Pending[Message] | None:
         key = PASS_OF.get(action.kind, action.kind), action.run, action.micro_batch
-        if action.kind in COMPUTE:
+        if action.kind in _CALLS:
             return self._start_pass(action, self._received.pop(key, None))
         if action.kind in RECEIVES:
             self._received[key] = self._transport.receive(action)

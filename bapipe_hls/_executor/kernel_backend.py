@@ -30,6 +30,7 @@ from bapipe_hls._schedules.actions import (
     Action,
     Kind,
     transfer_edge,
+    with_stores,
 )
 from bapipe_hls._schedules.placement import Placement, Replica
 from bapipe_hls._schedules.registry import DATA_PARALLEL
@@ -97,6 +98,7 @@ class KernelBackend(KernelState):
 
     def close(self) -> None:
         self._threads.close()
+        self._exchange.close()
         if self._held:
             self._held.close()
 
@@ -113,14 +115,22 @@ class KernelBackend(KernelState):
         lists = self._actions
         if len(slices) < self.manifest.micro_batches:
             lists = [truncated(actions, len(slices)) for actions in lists]
-        self._unshared = len(slices)
+        self._unshared = 0
+        self._exchange.begin_step()
 
         def run_stage(stage: int, transport: Transport[Array]) -> Array:
             driver = self._threads.drivers[stage]
             driver.run("clear")  # it finds a bad cable before any receiver is left waiting on it
             await_message = start_receivers(driver, self._threads.listeners[stage], lists[stage])
 
+            def collect_shared(run: int) -> Array:
+                self._exchange.take(stage, run, message := driver.collect())
+                return message
+
             def start_pass(action: Action, message: Array | None) -> Pending[Array]:
+                if action.kind is Kind.STORE_SHARED:
+                    driver.submit(action.kind.value, run=action.run)
+                    return partial(collect_shared, action.run)
                 if action.kind is Kind.FORWARD:
                     data = micro_batches[action.micro_batch]
                     message = self._with_data(stage, action, message, data)
@@ -128,10 +138,12 @@ class KernelBackend(KernelState):
                 driver.submit(action.kind.value, message, action.micro_batch, seed, action.run)
                 return driver.collect
 
-            Executor(start_pass, transport).run(lists[stage], self._threads.feeders.get(stage))
+            actions = with_stores(lists[stage], self._exchange.runs_of(stage))
+            Executor(start_pass, transport).run(actions, self._threads.feeders.get(stage))
             return driver.run("report")
 
         reports = self._threads.run(run_stage)
+        self._unshared = len(slices)
         return Report(sum(float(report[0]) for report in reports), _non_finite_stages(reports))
 
     def _with_data(
@@ -239,13 +251,13 @@ class KernelBackend(KernelState):
         for x in self._actions[stage]:
             if x.kind in TRANSFERS and transfer_edge(stage, x) in self._relayed:
                 relayed.setdefault((PASS_OF[x.kind], x.micro_batch, x.run), []).append(x)
-        sharing = []
+        sharing = Kind.ALL_REDUCE.value if self.manifest.schedule == DATA_PARALLEL else EXCHANGE
         for row, logged in zip(self.manifest.stages[stage].actions, log.tolist(), strict=True):
             times = Times(*logged)
             if np.isnan(times.started) or row.name == "predict":
                 continue
             if row.name in SHARING:
-                sharing += [times.started, times.finished]
+                yield Event(sharing, None, stage, stage, times.offered, times.downloaded, row.run)
                 continue
             micro_batch = row.micro_batch if row.name in COMPUTE else None
             name = "update" if row.name in ON_REQUEST else row.name
@@ -255,9 +267,6 @@ class KernelBackend(KernelState):
             if row.name in CONTENTS and times.offered < times.started:
                 transfers = relayed.get((row.name, row.micro_batch, row.run), [])
                 yield from _copy_events(call, times, transfers, has_input=row.values_in > 0)
-        if sharing:
-            name = Kind.ALL_REDUCE.value if self.manifest.schedule == DATA_PARALLEL else EXCHANGE
-            yield Event(name, None, stage, stage, min(sharing), max(sharing))
 
 
 def _logged_times(driver: StageDriver, start: float) -> Array:

@@ -123,6 +123,14 @@ class StageThreads:
         sending = [link for (sender, _), link in links.items() if sender in self.drivers]
         return self._supervised(launch, sending)
 
+    @property
+    def has_peers(self) -> bool:
+        return self._peers is not None
+
+    def gathered(self, own: Sequence[Array]) -> list[Array]:
+        """For each stage, what the process that has it gives in `own`."""
+        return self.run(lambda stage, _: own[stage])
+
     def call_briefly(self, action: str, message: Callable[[int], Array | None]) -> list[Array]:
         """Runs an action with short messages in every stage. On boards, one thread starts all the
         calls and then collects them, which is quicker than waking a thread for each."""

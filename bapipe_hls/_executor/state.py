@@ -6,6 +6,7 @@ and replicated parameters, and takes the norm of all gradients.
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -92,9 +93,20 @@ class KernelState:
         """It also merges the pending statistics of each BatchNorm that has several copies."""
         micro_batches, self._unshared = self._unshared, 0
         if micro_batches and (holders := self._exchange.holders):
-            sent = self._on_all("store_shared", only=holders)
-            replies = self._exchange.replies(sent, micro_batches)
+            if self._threads.has_peers:
+                self._gather_stores()
+            replies = self._exchange.replies(micro_batches)
             self._on_all("load_shared", replies.__getitem__, holders)
+
+    def _gather_stores(self) -> None:
+        """Takes what the stages of the other processes have stored."""
+        exchange, nothing = self._exchange, np.zeros(0, np.float32)
+        by_stage = [exchange.runs_of(stage) for stage in range(len(self._images))]
+        for runs in zip_longest(*by_stage):
+            own = [exchange.stored.get(x, nothing) for x in enumerate(runs)]
+            for stage, message in enumerate(self._threads.gathered(own)):
+                if message.size and stage not in self._threads.drivers:
+                    exchange.take(stage, runs[stage], message)
 
     def _gradient_norm(self) -> float:
         """Each kernel sums the squares of the gradients that it does not share."""

@@ -33,7 +33,7 @@ class TaskThread:
         """Lets the thread end once its tasks are done."""
         self._dismiss()
 
-    def ends(self, seconds: float) -> bool:
+    def ends(self, seconds: float | None) -> bool:
         """Closes the thread, and returns whether it has ended within that time."""
         self.close()
         self._thread.join(seconds)

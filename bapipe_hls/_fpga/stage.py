@@ -20,7 +20,8 @@ from bapipe_hls._ir.views import Buffer, Home
 
 # The routines of a training step, each in the order in which they run.
 EACH_STEP = ("clear", "report", "update")
-# Only a stage with tied or replicated parameters has these. They come before the update.
+# Only a stage with tied or replicated parameters has these. The first follows a run's last pass,
+# and the second comes before the update.
 SHARING = ("store_shared", "load_shared")
 # A step runs these only if its settings need them, so they cost other steps nothing. The first two
 # come before the update, and the last takes its place.
@@ -148,7 +149,7 @@ class StageCode:
 
     def routine_for(self, kind: str, number: int) -> str:
         """The routine that does this for the run with that number, or else for the whole stage."""
-        if kind not in LAYER_ROUTINES:
+        if kind not in (*LAYER_ROUTINES, "store_shared"):
             return kind
         return routine_name(kind, next(x for x in self.runs if x.number == number), self.runs)
 

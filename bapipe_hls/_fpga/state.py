@@ -3,8 +3,9 @@
 Buffers of one kind lie end to end in a pool, so that one instruction can cover them all.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from bapipe_hls._fpga.network import Network
@@ -34,8 +35,9 @@ class State:
     statistics: Buffer
     pending: Buffer
     shared: frozenset[Buffer]  # the members that are tied or replicated
-    shared_gradients: Pools  # the start of each pool, which is theirs
-    shared_pending: Buffer
+    # For each of the stage's runs, the parts of the two pools of gradients and of the pending
+    # statistics that belong to the shared members which it is the first to use.
+    shared_parts: tuple[tuple[Buffer, ...], ...]
     loss: Buffer
     scalars: Buffer  # the optimizer's settings
     image: tuple[Buffer, ...]  # each is one transfer
@@ -86,21 +88,24 @@ class _Allocator:
         self.pools.append(pool)
         return pool
 
-    def start_of(self, pool: Buffer, members: Sequence[Buffer]) -> Buffer:
-        """The part of a pool that its first members fill."""
-        part = Buffer(sum(member.size for member in members), pool.home)
+    def part_of(self, pool: Buffer, members: Sequence[Buffer]) -> Buffer:
+        """The part of a pool that some neighbouring members fill."""
+        part, first = Buffer(sum(x.size for x in members), pool.home), next(iter(members), pool)
         addresses = self.in_dram if pool in self.in_dram else self.on_chip
-        addresses[part], self.offsets[part] = addresses[pool], self.offsets[pool]
+        addresses[part], self.offsets[part] = addresses[first], self.offsets[first]
         return part
 
     def both(self, home: Home, on_chip: Sequence[Buffer], in_dram: Sequence[Buffer]) -> Pools:
         return Pools(self.pool(home, on_chip), self.pool(home, in_dram, in_dram=True))
 
 
-def place_state(network: Network, used: Sequence[Buffer], shared: Container[Buffer] = ()) -> State:
-    """For a stage whose primitives use those buffers."""
+def place_state(
+    network: Network, used: Sequence[Buffer], shared: Sequence[Collection[Buffer]] = ()
+) -> State:
+    """For a stage whose primitives use those buffers. `shared` has each run's shared copies."""
     store, tier, optimizer = network.store, network.tier, OPTIMIZERS[network.recipe.optimizer]
-    used = sorted(used, key=lambda buffer: buffer not in shared)
+    first_run = {b: run for run, own in reversed(list(enumerate(shared))) for b in own}
+    used = sorted(used, key=lambda buffer: first_run.get(buffer, len(shared)))
 
     def members(home: Home, in_dram: bool) -> list[Buffer]:
         found = (buffer for buffer in used if buffer.home is home)
@@ -109,8 +114,8 @@ def place_state(network: Network, used: Sequence[Buffer], shared: Container[Buff
     def partners(buffers: list[Buffer]) -> list[Buffer]:
         return [partner for buffer in buffers if (partner := store.copies[buffer].partner)]
 
-    def shared_part(pool: Buffer, masters: list[Buffer]) -> Buffer:
-        return memory.start_of(pool, [buffer for buffer in masters if buffer in shared])
+    def shared_part(run: int, pool: Buffer, masters: list[Buffer]) -> Buffer:
+        return memory.part_of(pool, partners([b for b in masters if first_run.get(b) == run]))
 
     small, large = members(Home.TRAINED, False), members(Home.TRAINED, True)
     small_fixed, large_fixed = members(Home.FIXED, False), members(Home.FIXED, True)
@@ -143,9 +148,11 @@ def place_state(network: Network, used: Sequence[Buffer], shared: Container[Buff
         moments,
         statistics,
         pending,
-        frozenset(buffer for buffer in used if buffer in shared),
-        Pools(*map(shared_part, gradients, (small, large))),
-        shared_part(pending, running),
+        frozenset(first_run),
+        tuple(
+            tuple(map(partial(shared_part, run), (*gradients, pending), (small, large, running)))
+            for run in range(len(shared))
+        ),
         loss,
         scalars,
         image,

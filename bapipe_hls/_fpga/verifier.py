@@ -342,7 +342,7 @@ def _verify_lasting(layout: Layout, names: Names) -> None:
     # A pool covers its members on purpose. Those of moments and settings are used only as pools.
     pools = {*state.trained, *state.gradients, *chain(*state.moments), *state.image}
     pools |= {state.statistics, state.pending, state.loss, state.scalars}
-    pools |= {*state.shared_gradients, state.shared_pending}
+    pools |= {part for own in state.shared_parts for part in own}
     memories: Mapping[str, tuple[Mapping[Buffer, int], int]] = {
         "the state memory": (chip.state, chip.sizes["state"]),
         "the weights memory": (chip.weights, chip.sizes["weights"]),

@@ -129,15 +129,24 @@ def _ring_routes(cluster: Cluster, workers: Sequence[Worker], size: float) -> li
     return [route(cluster, a, b, sent) for a, b in pairwise([*workers, workers[0]])]
 
 
-def host_exchange(cluster: Cluster, holders: Sequence[tuple[Worker, float]]) -> float:
-    """In seconds. The host collects that many bytes from each worker, and hands their sums back.
+def with_store(
+    times: StageTimes, cluster: Cluster, worker: Worker, size: float, seconds: float
+) -> StageTimes:
+    """A run's times, if its kernel takes `seconds` to store so many bytes of shared gradients."""
+    host = worker.board.host
+    return times._replace(
+        store_shared=host.launch_seconds + seconds,
+        download=route(cluster, worker, None, size),
+        adding=size / host.bytes_per_second,
+    )
 
-    The regions of a board share its link to the host. The host starts a call of each kernel before
-    and after, and adds up all that it has collected in between. The calls' own cycles are extra.
+
+def handing_back(cluster: Cluster, holders: Sequence[tuple[Worker, float]]) -> float:
+    """In seconds. The host uploads that many bytes of sums to each worker, and starts its kernel.
+
+    The regions of a board share its link to the host. The calls' own cycles are extra.
     """
     loads: dict[object, float] = defaultdict(float)
-    for hop in (hop for worker, size in holders for hop in route(cluster, worker, None, size)):
+    for hop in (hop for worker, size in holders for hop in route(cluster, None, worker, size)):
         loads[hop.channel] += hop.seconds
-    launch = max(worker.board.host.launch_seconds for worker, _ in holders)
-    adding = sum(size / worker.board.host.bytes_per_second for worker, size in holders)
-    return 2 * (launch + max(loads.values())) + adding
+    return max(worker.board.host.launch_seconds for worker, _ in holders) + max(loads.values())

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     BACKWARD = "backward"
     SEND_GRADIENT = "send_gradient"
     WEIGHTS = "weights"  # the weights' gradients, where the backward pass leaves them out
+    STORE_SHARED = "store_shared"  # a kernel hands the host a run's tied and replicated gradients
     ALL_REDUCE = "all_reduce"  # sums the gradients of a run's replicas
     UPDATE = "update"  # waits until every stage has got this far
 
@@ -72,6 +73,18 @@ def in_order_of_sending(lists: Sequence[Sequence[Action]]) -> list[list[Action]]
                 ordered[stage].append(coming[action.peer, stage].popleft())
                 taken.add(ordered[stage][-1])
     return ordered
+
+
+def with_stores(actions: Sequence[Action], runs: Iterable[int]) -> list[Action]:
+    """Each of those runs stores its shared gradients as soon as they are whole. That includes the
+    work of a later run in the stage, which may read the same weights."""
+    result, endings = list(actions), (Kind.ALL_REDUCE, Kind.UPDATE)
+    for run in sorted(runs, reverse=True):
+        at = len(result)
+        while at and (result[at - 1].run < run or result[at - 1].kind in endings):
+            at -= 1
+        result.insert(at, Action(Kind.STORE_SHARED, run=run))
+    return result
 
 
 def micro_batches_of(actions: Iterable[Action]) -> list[int]:

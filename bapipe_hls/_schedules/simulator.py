@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 from typing import Any, Final, NamedTuple
 
-from bapipe_hls._schedules.actions import COMPUTE, RECEIVES, SENDS, Action, Kind
+from bapipe_hls._schedules.actions import COMPUTE, RECEIVES, SENDS, Action, Kind, with_stores
 
 HOST = -1  # in place of a stage, as the sender of samples and targets
 EXCHANGE = "exchange"  # the event in which tied gradients are summed
@@ -40,6 +40,11 @@ class StageTimes(NamedTuple):
     all_reduce: float = 0.0
     head_start: float = 0.0  # how much of the all-reduce the last backward pass hides
     exchange: float = 0.0  # of the gradients of tied weights, once all the rest is done
+    # On FPGAs, those two only hand the sums back. Before that, when the run has had its last pass,
+    # the kernel stores its shared gradients, they travel to the host, and the host adds them.
+    store_shared: float = 0.0
+    download: Route = ()
+    adding: float = 0.0
 
     @property
     def busy(self) -> float:
@@ -103,6 +108,7 @@ _Delivery = tuple[str, int, int, int, int]
 # goes, the hops that are still to come, and when its last value exists.
 _Message = tuple[float, int, _Delivery, Route, float]
 
+_SHARED = "shared"  # the name of a delivery to the host
 _CONTENTS = {
     Kind.SEND_ACTIVATION: "activation",
     Kind.RECEIVE_ACTIVATION: "activation",
@@ -115,11 +121,16 @@ class _Simulation:
     """A stage runs ahead until it needs a message. Messages take channels in order of time."""
 
     def __init__(self, lists: Sequence[Sequence[Action]], times: RunTimes, streams: bool) -> None:
-        self._lists, self._streams = lists, streams
+        self._streams = streams
         self._times = [
             {actions[0].run: own} if isinstance(own, StageTimes) else own
             for actions, own in zip(lists, times, strict=True)
         ]
+        storing = ([run for run, x in own.items() if x.store_shared] for own in self._times)
+        self._lists = [with_stores(*x) if x[1] else x[0] for x in zip(lists, storing, strict=True)]
+        self._downloads: list[_Delivery | None] = [None] * len(lists)  # that may be under way
+        self._is_held_up = [False] * len(lists)  # whether a pass has begun since that download did
+        self._stored: dict[_Delivery, float] = {}  # when each store began
         self._spans: list[_Span] = []
         self._clocks = [0.0] * len(lists)
         self._positions = [0] * len(lists)  # of each stage's next action
@@ -145,7 +156,9 @@ class _Simulation:
             self._carry(heapq.heappop(self._messages))
         assert self._positions == list(map(len, self._lists)), "the lists deadlock"
         for stage in range(len(self._lists)):
+            self._finish_download(stage)
             self._once(stage, "report")
+        self._add_up()
         summed = self._exchange(max(*self._clocks, self._all_reduce()))
         self._clocks = [summed] * len(self._clocks)
         for stage in range(len(self._lists)):
@@ -176,7 +189,8 @@ class _Simulation:
             start = max(end, self._channel_free[channel])
             self._channel_free[channel] = start + seconds
             end = max(start + seconds, computed) + latency
-            self._spans.append((name, micro_batch, stage, sender, start, end, run))
+            if name != _SHARED:
+                self._spans.append((name, micro_batch, stage, sender, start, end, run))
         if len(hops) > 1:
             self._send(end, delivery, hops[1:], computed)
             return
@@ -196,10 +210,17 @@ class _Simulation:
             elif kind in RECEIVES:
                 if not self._await((_CONTENTS[kind], peer, stage, run, micro_batch)):
                     break
+            elif kind is Kind.STORE_SHARED:
+                if not self._finish_download(stage):
+                    break
+                self._store(stage, run)
             elif kind in COMPUTE:
+                if self._is_held_up[stage] and not self._finish_download(stage):
+                    break
                 is_fed = times[run].feed and kind is Kind.FORWARD
                 if is_fed and not self._await(("input", HOST, stage, run, micro_batch)):
                     break
+                self._is_held_up[stage] = self._downloads[stage] is not None
                 start = self._clocks[stage]
                 if paired or not (at and actions[at - 1].paired):
                     self._pass_starts[stage] = start
@@ -224,6 +245,33 @@ class _Simulation:
         elif arrival > self._clocks[stage]:
             self._clocks[stage] = arrival
         return arrival is not None
+
+    def _store(self, stage: int, run: int) -> None:
+        """While the host downloads the result, it starts only one more pass."""
+        times, start = self._times[stage][run], self._clocks[stage]
+        delivery = self._downloads[stage] = _SHARED, stage, stage, run, 0
+        self._stored[delivery], self._clocks[stage] = start, start + times.store_shared
+        self._send(self._clocks[stage], delivery, times.download, self._clocks[stage])
+
+    def _finish_download(self, stage: int) -> bool:
+        if (delivery := self._downloads[stage]) and not self._await(delivery):
+            return False
+        self._downloads[stage], self._is_held_up[stage] = None, False
+        return True
+
+    def _add_up(self) -> None:
+        """The host adds for one run at a time, as soon as all of its replicas' gradients are in."""
+        by_run: dict[int, list[_Delivery]] = defaultdict(list)
+        for delivery in self._stored:
+            by_run[delivery[3]].append(delivery)
+        end, arrival = 0.0, self._arrivals.__getitem__
+        for ready, run in sorted((max(map(arrival, own)), run) for run, own in by_run.items()):
+            end = max(end, ready) + sum(self._times[x[2]][run].adding for x in by_run[run])
+            for delivery in by_run[run]:
+                stage = delivery[2]
+                name = Kind.ALL_REDUCE.value if self._times[stage][run].all_reduce else EXCHANGE
+                self._spans.append((name, None, stage, stage, self._stored[delivery], end, run))
+                self._clocks[stage] = max(self._clocks[stage], end)
 
     def _all_reduce(self) -> float:
         """The replicas of each run sum their gradients. Returns when the last of them is done."""

@@ -44,8 +44,8 @@ class ParameterCopy:
     steps: list[Rearrangement]
     placement: TensorLayout
     momentum: float  # the share of a running statistic that a micro-batch leaves, or else 1
-    # If it is tied or replicated, the offset of its gradient or pending value in `store_shared` and
-    # `load_shared`. Otherwise -1.
+    # If it is tied or replicated, the offset of its gradient or pending value in the `load_shared`
+    # message, which is the stage's `store_shared` messages end to end. Otherwise -1.
     shared_offset: int = -1
 
 
@@ -64,7 +64,7 @@ class KernelAction:
     values_in: int
     values_out: int
     modelled_cycles: int
-    run: int = 0  # of layers, for a pass
+    run: int = 0  # of layers, for a pass or a `store_shared`
     position: int = 0  # of its micro-batch among the stage's own; it picks the stash and the inbox
 
 

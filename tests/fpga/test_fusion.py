@@ -7,7 +7,7 @@ from bapipe_hls._planner.plan import design_of
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.compiling import verify_like
-from support.designs import checked, forced_plan, verify_by_running
+from support.designs import checked, forced_plan, interpreted, verify_by_running
 
 SHAPE = (4, 12, 6)
 
@@ -110,3 +110,24 @@ def test_a_strided_branch_keeps_its_gradient_small_and_matches_autograd(tmp_path
     with checked(plan) as pipeline:
         found = pipeline_gradients(pipeline, plan, x, y)[1]
     assert_match(found, autograd(module, x, y, 5, "mse")[1])
+
+
+def test_a_cut_before_a_batchnorm_adds_no_trip_to_dram(tmp_path):
+    """Two stages fetch the same bands as one."""
+    module, options = models.seeded(residual), {"band_values": 800, "cluster": "u250"}
+    whole = design_of(fused_plan(module, tmp_path, **options))
+    kinds = [layer.op_type for layer in whole.network.graph.layers]
+    cut = kinds.index("BatchNormalization")
+    plan = fused_plan(module, tmp_path, cuts=[cut], **options)
+
+    def large_bursts(design, routine):
+        phases = (x for program in design.programs for x in program.layout.phases(routine))
+        return sum(x.counts != (1, 1) and len(x.fetches) for x in phases)
+
+    for routine in ("forward", "backward"):
+        assert large_bursts(design_of(plan), routine) == large_bursts(whole, routine)
+    x, y = random_data(module, SHAPE, 5, "mse")
+    with interpreted(plan) as pipeline:
+        assert_match(
+            pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 5, "mse")[1]
+        )

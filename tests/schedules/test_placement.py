@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bapipe_hls._schedules.actions import Action, Kind
+from bapipe_hls._schedules.actions import Action, Kind, with_stores
 from bapipe_hls._schedules.placement import Placement, Replica
 from bapipe_hls._schedules.registry import SCHEDULES
 from bapipe_hls._schedules.schedule import Schedule
@@ -138,3 +138,30 @@ def test_tied_gradients_are_exchanged_between_the_passes_and_the_update():
     events = timeline(lists, [StageTimes(1, 1, update=1, exchange=x) for x in (5, 0, 5)])
     assert [(x.stage, x.start) for x in events if x.name == "exchange"] == [(0, 6), (2, 6)]
     assert max(x.end for x in events) == 12
+
+
+def test_a_runs_shared_gradients_reach_the_host_while_earlier_runs_compute():
+    """Two copies of a stage with two runs, whose passes would end at 3 and at 4."""
+    placement = Placement(((Replica(0, (0,)), Replica(1, (1,))),) * 2)
+    lists = Schedule("v", run_by_run, path=lambda _: (0, 0)).action_lists(placement, [False] * 2)
+
+    def summing(download, adding, link=None):
+        def late(stage):
+            way = (Hop(link or stage, download),)
+            return StageTimes(1, 1, store_shared=0.25, download=way, adding=adding)
+
+        events = timeline(lists, [{0: StageTimes(1, 1), 1: late(stage)} for stage in (0, 1)])
+        assert {x.start for x in events if x.name == "exchange"} == {3}
+        return max(x.end for x in events)
+
+    assert summing(0.5, 0.25) == 4.25  # only the store itself takes the stage's time
+    assert summing(0.5, 1) == 3.75 + 2
+    assert summing(1, 0, link="shared") == 3.25 + 2
+
+
+def test_a_run_stores_after_the_later_runs_of_its_stage_and_an_idle_stage_at_once():
+    late, early = Action(Kind.WEIGHTS, run=3), Action(Kind.WEIGHTS, run=0)
+    stores, update = [Action(Kind.STORE_SHARED, run=run) for run in (3, 0)], Action(Kind.UPDATE)
+    assert with_stores([late, early, update], [0, 3]) == [late, stores[0], early, stores[1], update]
+    assert with_stores([early, late, update], [0, 3]) == [early, late, *stores, update]
+    assert with_stores([update], [0, 3]) == [*stores, update]

@@ -169,3 +169,15 @@ def test_gradients_whose_squares_overflow_are_still_clipped(tangled):
         after = trainer.state_dict()
     moves = [(after[name] - before[name]).ravel() for name, _ in module.named_parameters()]
     assert np.linalg.norm(np.concatenate(moves)) == pytest.approx(1, rel=1e-5)
+
+
+def test_a_late_run_stores_its_shared_gradients_before_the_last_pass(tangled):
+    module, model = tangled
+    plan = forced_plan(model, BATCH, SAMPLES, even_cuts(model, 4), schedule="zb-v", replicas=[2, 2])
+    with reference_trainer(plan, lr=RATE, clip_norm=CLIP) as trainer:
+        assert_trains_like_torch(trainer, module, (BATCH, SAMPLES, BATCH))
+        log = trainer._run.backend._threads.drivers[2].log
+    calls = [
+        (x.name, x.run) for x in sorted(log, key=log.get) if x.name in ("store_shared", "weights")
+    ]
+    assert calls[-3:] == [("store_shared", 2), ("weights", 1), ("store_shared", 1)]

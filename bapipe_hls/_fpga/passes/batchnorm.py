@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._ir.derivatives import fresh_like
-from bapipe_hls._ir.primitive import Op, Primitive
+from bapipe_hls._ir.primitive import Op, Primitive, buffers_of
 from bapipe_hls._ir.views import Buffer
 
 _Halves = tuple[list[Primitive], list[Primitive]]  # what the BatchNorm keeps, and what it hands on
@@ -21,8 +21,8 @@ def part_batchnorms(network: Network) -> Network:
     forward, backward = (list(map(list, x)) for x in (network.training.layers, network.backward))
     users = defaultdict[Buffer, set[int]](set)
     for number, p in ((i, p) for i, layer in enumerate(forward) for p in layer):
-        for x in (p.out, *p.inputs):
-            users[x.buffer].add(number)
+        for buffer in buffers_of([p]):
+            users[buffer].add(number)
     shares = [view.buffer for view in filter(None, [network.training.shares])]
     for number, last in ((i, p) for i, x in enumerate(network.training.layers) for p in x):
         x = last.inputs[0].buffer if last.standardises else None
@@ -47,13 +47,16 @@ def _without_sums(layer: Sequence[Primitive], given: Container[Buffer]) -> _Halv
 
 
 def _without_maps(layer: Sequence[Primitive], forward: Primitive, lanes: int) -> _Halves:
-    """The two maps that end the backward pass, if x has a gradient. The forward pass finds its
-    scale after the cut, so that goes back as a copy."""
+    """The two maps that make the gradient of x, if it has one. The forward pass finds its scale
+    after the cut, so that goes back as a copy."""
     x, scale, _ = forward.inputs
-    if len(layer) < 2 or layer[-2].operands[0] != x or layer[-1].operands[1] != scale:
+    maps = (i for i, p in enumerate(layer) if not p.reduced and p.operands[0] == x)
+    if (at := next(maps, None)) is None:
         return list(layer), []
-    *kept, first, second = layer
+    first, second, *rest = layer[at:]
+    upstream, factor, earlier = second.operands
+    assert factor == scale
     returned, channels = fresh_like(scale, lanes), forward.extents_of(scale.loops)
-    kept.append(Primitive(Op.MULTIPLY_ADD, channels, returned, (scale, 1.0), second.note))
-    upstream, _, earlier = second.operands
-    return kept, [first, replace(second, operands=(upstream, returned, earlier))]
+    copying = Primitive(Op.MULTIPLY_ADD, channels, returned, (scale, 1.0), second.note)
+    second = replace(second, operands=(upstream, returned, earlier))
+    return [*layer[:at], copying, *rest], [first, second]

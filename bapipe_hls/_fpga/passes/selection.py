@@ -7,7 +7,7 @@ activations are stashed. Each primitive starts as a task in a phase of its own.
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from bapipe_hls._fpga.isa import Awaits, Place
 from bapipe_hls._fpga.messages import RoutineMessages, message_of
@@ -46,9 +46,11 @@ def select_stage(
     by_run = {run: _layer_routines(network, run) for run in runs}
     routines = {routine_name(k, run, runs): x for run in runs for k, x in by_run[run].items()}
     used = buffers_of(p for routine in routines.values() for p in routine.primitives)
-    state = place_state(network, used, shared)
+    buffers = ({b for x in own.values() for b in x.buffers} for own in by_run.values())
+    state = place_state(network, used, [{b for b in own if b in shared} for own in buffers])
+    routines = _state_routines(network, state) | _sharing_routines(state, runs) | routines
     stashes = {run: _stash(own, network.tier, run.passes) for run, own in by_run.items()}
-    return _stage(network, runs, _state_routines(network, state) | routines, state, paged, stashes)
+    return _stage(network, runs, routines, state, paged, stashes)
 
 
 def select_layers(
@@ -184,11 +186,11 @@ def _state_routines(network: Network, state: State) -> dict[str, Routine]:
     gradients = tuple(pool for pool in state.gradients if pool.size)
     # The host has the shared gradients, and counts them once.
     squares = [
-        sum_of_squares(pool, shared.size, pool in state.in_dram, network)
-        for pool, shared in zip(state.gradients, state.shared_gradients, strict=True)
-        if pool.size > shared.size
+        sum_of_squares(pool, shared, pool in state.in_dram, network)
+        for i, pool in enumerate(state.gradients)
+        if pool.size > (shared := sum(own[i].size for own in state.shared_parts))
     ]
-    routines = {
+    return {
         "load": Routine(receives=state.image, refreshes=state.members),
         "store": Routine(sends=state.image),
         "load_gradients": Routine(receives=gradients),
@@ -205,9 +207,17 @@ def _state_routines(network: Network, state: State) -> dict[str, Routine]:
         "scale_gradients": Routine(receives=(state.scalars,), sections=section("optimizer", clip)),
         "update_groups": update(sizes, decays),
     }
-    if shared := tuple(x for x in (*state.shared_gradients, state.shared_pending) if x.size):
-        routines |= {"store_shared": Routine(sends=shared), "load_shared": Routine(receives=shared)}
-    return routines
+
+
+def _sharing_routines(state: State, runs: Sequence[Run]) -> dict[str, Routine]:
+    """Each run sends its own shared gradients, and one message brings all their sums back."""
+    parts = [tuple(x for x in own if x.size) for own in state.shared_parts]
+    routines = {
+        routine_name("store_shared", run, runs): Routine(sends=own)
+        for run, own in zip(runs, parts, strict=True)
+        if own
+    }
+    return routines and routines | {"load_shared": Routine(receives=tuple(chain(*parts)))}
 
 
 def _sparing(primitives: Iterable[Primitive], gradients: Buffer) -> Iterator[Primitive]:

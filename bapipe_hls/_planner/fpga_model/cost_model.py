@@ -12,6 +12,7 @@ from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.units.memories import Counts, capacity_bytes
+from bapipe_hls._fpga.units.movers import FULL_PACE
 from bapipe_hls._planner.cost_model import (
     Ends,
     MemoryDemand,
@@ -21,10 +22,10 @@ from bapipe_hls._planner.cost_model import (
 from bapipe_hls._planner.execution import ExecutionPlan, Stage, StageCost
 from bapipe_hls._planner.fpga_model.design import FpgaDesign, message_bytes
 from bapipe_hls._planner.fpga_model.engines import EngineChoices, passes_for
-from bapipe_hls._planner.fpga_model.ports import buffer_bytes
+from bapipe_hls._planner.fpga_model.ports import buffer_bytes, dram_pace
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.routes import host_exchange, with_launches
+from bapipe_hls._planner.routes import handing_back, with_launches, with_store
 from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.schedule import Schedule
 from bapipe_hls._schedules.simulator import StageTimes
@@ -170,17 +171,25 @@ class FpgaCostModel:
         options = self._options(worker)
         return options.best_for_pairs(demands, runs).seconds, options.pairs_share(demands, runs)
 
-    def _summing_seconds(self, cluster: Cluster, holders: Sequence[tuple[Worker, float]]) -> float:
-        """Besides the host's time, each kernel must store that many bytes and load their sums."""
-        beat = self.network.widest_beat
-        moving = max(size / 2 / (x.hertz * x.board.beat_lanes(beat)) for x, size in holders)
-        return host_exchange(cluster, holders) + moving
+    def _copying_seconds(self, worker: Worker, size: float) -> float:
+        """For a kernel to store or to load that many bytes of gradients."""
+        beat = worker.board.beat_lanes(self.network.widest_beat)
+        trips = 1 + self.network.tier.holds_state  # through the bank
+        pace = max(trips * dram_pace(worker, beat) / FULL_PACE, 1)
+        return size / (4 * beat) * pace / worker.hertz
+
+    def _returning_seconds(
+        self, cluster: Cluster, holders: Sequence[tuple[Worker, float]]
+    ) -> float:
+        return handing_back(cluster, holders) + max(self._copying_seconds(*x) for x in holders)
 
     def all_reduce_seconds(
         self, cluster: Cluster, workers: Sequence[Worker], points: Any = slice(None)
     ) -> RangeTable:
-        none, one = (self._summing_seconds(cluster, [(x, n) for x in workers]) for n in (0, 4))
-        return np.asarray(none + (one - none) * self._costs.trained[points][:, points])
+        """If no pass hides any of it. The way to the host takes as long as the way back."""
+        none, one = (self._returning_seconds(cluster, [(x, n) for x in workers]) for n in (0, 4))
+        each = 2 * (one - none) + sum(4 / x.board.host.bytes_per_second for x in workers)
+        return np.asarray(2 * none + each * self._costs.trained[points][:, points])
 
     def with_sums(
         self,
@@ -190,16 +199,28 @@ class FpgaCostModel:
         stages: Sequence[Stage],
         costs: Sequence[Sequence[StageCost]],
     ) -> Sequence[Sequence[StageCost]]:
-        """All replicas go through the host at once. Tied weights are left to the exact costs."""
+        """Tied weights are left to the exact costs."""
         if not placement.has_replicas:
             return costs
-        trained, where = self._costs.trained, self._costs.where
-        replicas = (stage for stage in stages if stage.is_replica)
-        holders = [(x.worker, 4.0 * sum(trained[where(run)] for run in x.runs)) for x in replicas]
-        seconds = self._summing_seconds(cluster, holders)
+
+        def size_of(run: range) -> float:
+            return 4.0 * float(self._costs.trained[self._costs.where(run)])
+
+        holders = [(x.worker, sum(map(size_of, x.runs))) for x in stages if x.is_replica]
+        seconds = self._returning_seconds(cluster, holders)
+
+        def shared(stage: Stage, run: range, cost: StageCost) -> StageCost:
+            times, size = (
+                cost.times._replace(exchange=seconds * (run is stage.runs[0])),
+                size_of(run),
+            )
+            storing = self._copying_seconds(stage.worker, size)
+            times = with_store(times, cluster, stage.worker, size, storing) if size else times
+            return cost._replace(times=times)
+
         return [
-            [first._replace(times=first.times._replace(exchange=seconds * x.is_replica)), *rest]
-            for x, (first, *rest) in zip(stages, costs, strict=True)
+            [shared(x, *both) for both in zip(x.runs, own, strict=True)] if x.is_replica else own
+            for x, own in zip(stages, costs, strict=True)
         ]
 
     def memory_share(self, worker: Worker, demand: MemoryDemand) -> RangeTable:

@@ -16,7 +16,7 @@ from bapipe_hls._fpga.kernel import Kernel, place
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.sharing import shared_copies
-from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP, SHARING, PassSchedule, Run, kind_of
+from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP, PassSchedule, Run, kind_of
 from bapipe_hls._fpga.tasks import Task
 from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import BANDS, capacity_bytes, table_blocks
@@ -39,7 +39,7 @@ from bapipe_hls._planner.fpga_model.ports import (
     largest_buffer_bytes,
     link_pace,
 )
-from bapipe_hls._planner.routes import host_exchange, stream_edges, with_launches
+from bapipe_hls._planner.routes import handing_back, stream_edges, with_launches, with_store
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._resources import Resources
 from bapipe_hls._schedules.actions import Action
@@ -323,7 +323,7 @@ class FpgaDesign(ExecutionPlan):
 
     def costs(self, index: int) -> Sequence[StageCost]:
         program, worker = self.programs[index], self.stages[index].worker
-        first, *later = (_run_cost(program, run, worker) for run in program.layout.runs)
+        first, *later = (self._run_cost(program, run, worker) for run in program.layout.runs)
         clear, report, update = (program.cycles[name] / worker.hertz for name in EACH_STEP)
         receivers = sum(program.layout.streams) * worker.board.host.launch_seconds
         exchange = self._exchange_seconds if program.layout.state.shared else 0.0
@@ -340,14 +340,21 @@ class FpgaDesign(ExecutionPlan):
             for number, x in enumerate([first._replace(times=times), *later])
         ]
 
+    def _run_cost(self, program: Program, run: Run, worker: Worker) -> StageCost:
+        cost, layout = _passes_cost(program, run, worker), program.layout
+        if (name := layout.routine_for("store_shared", run.number)) not in layout.routines:
+            return cost
+        size, seconds = 4 * layout.messages[name].to_host, program.cycles[name] / worker.hertz
+        return cost._replace(times=with_store(cost.times, self.cluster, worker, size, seconds))
+
     @cached_property
     def _exchange_seconds(self) -> float:
-        """All the stages that share anything take part in one exchange, once all have reported."""
+        """All the stages that share anything get their sums at once, when all have reported."""
         holders = [(x.worker, p) for x, p in zip(self.stages, self.programs, strict=True)]
         holders = [(worker, p) for worker, p in holders if p.layout.state.shared]
-        sizes = [(x, 4 * p.layout.messages["store_shared"].to_host) for x, p in holders]
-        moving = (max(p.cycles[name] / x.hertz for x, p in holders) for name in SHARING)
-        return host_exchange(self.cluster, sizes) + sum(moving)
+        sizes = [(x, 4 * p.layout.messages["load_shared"].from_host.size) for x, p in holders]
+        loading = max(p.cycles["load_shared"] / x.hertz for x, p in holders)
+        return handing_back(self.cluster, sizes) + loading
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -386,7 +393,7 @@ def _band_limits(kernel: Kernel, budget: Resources) -> Iterator[int]:
                 yield limit
 
 
-def _run_cost(program: Program, run: Run, worker: Worker) -> StageCost:
+def _passes_cost(program: Program, run: Run, worker: Worker) -> StageCost:
     """The passes of one of a kernel's runs of layers, without their launches."""
     layout, network = program.layout, program.layout.network
     seconds = {

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from bapipe_hls._cluster.board import LINK_WORD_BYTES
 from bapipe_hls._cluster.cluster import Cluster, Worker
 from bapipe_hls._fpga.program import Program
+from bapipe_hls._fpga.stage import kind_of
 from bapipe_hls._fpga.units.movers import (
     AURORA,
     FULL_PACE,
@@ -73,7 +74,7 @@ def buffer_bytes(program: Program) -> list[int]:
     """
     messages, floats = program.layout.messages, [program.layout.dram_size]
     for is_state, buffers in ((True, 1), (False, SLOTS)):
-        own = [x for name, x in messages.items() if (name in WHOLE_STATE) == is_state]
+        own = [x for name, x in messages.items() if (kind_of(name) in WHOLE_STATE) == is_state]
         pairs = ([x.from_host.size, x.to_host] for x in own)
         floats += buffers * list(map(max, *(sorted(x)[::-1] if is_state else x for x in pairs)))
     return [4 * max(count, program.shape.beat_lanes) for count in floats]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bapipe_hls._planner.execution import ExecutionPlan, bottleneck_of, placement_of, summed
+from bapipe_hls._planner.routes import slowest
 from bapipe_hls._planner.search.best_first import (
     FURTHER_RIVAL,
     RIVAL,
@@ -106,9 +107,11 @@ def _outline_of(
     own, count = max(zip(times, counts, strict=True), key=lambda x: x[0].in_a_step(x[1]))
     busy = own.in_a_step(count)
     link = max(0.0, total * bottleneck_of(placement, run_times).seconds - busy)
-    summing = min(
-        max(x.all_reduce - x.head_start + x.exchange for x in times), seconds - busy - link
+    sums = (
+        x.all_reduce - x.head_start + x.exchange + x.store_shared + slowest(x.download)
+        for x in times
     )
+    summing = min(max(sums) + sum(x.adding for x in times), seconds - busy - link)
     losses = {
         "its busiest stage works for {}": busy - count * own.recompute,
         "its busiest stage recomputes for {}": count * own.recompute,

@@ -41,16 +41,19 @@ def test_a_pass_with_nothing_to_do_is_launched_too():
 def test_a_tie_costs_its_own_bytes_on_the_links_that_it_crosses(cluster, on_one_link, tied):
     """Its two holders lie on boards of their own, or in two regions of one."""
     design = design_of(forced_plan(tied, 4, 2, [1, 2], cluster=cluster))
-    one_way = LAUNCH + on_one_link * WEIGHT_BYTES * (1 / PCIE_RATE + 1 / HOST_RATE)
-    moving = in_the_kernel(design, "store_shared", "load_shared")
-    seconds = 2 * one_way + 2 * WEIGHT_BYTES / HOST_RATE + moving
-    assert [x.exchange for x in design.times] == pytest.approx([seconds, 0, seconds])
-    (exchange, _), update = (
-        [x for x in design.events if x.name == y] for y in ("exchange", "update")
+    on_the_link = WEIGHT_BYTES * (1 / PCIE_RATE + 1 / HOST_RATE)
+    back = LAUNCH + on_one_link * on_the_link + in_the_kernel(design, "load_shared")
+    assert [x.exchange for x in design.times] == pytest.approx([back, 0, back])
+    first = design.times[0]
+    assert first.store_shared == pytest.approx(
+        LAUNCH + design.programs[0].cycles["store_shared"] / HERTZ
     )
-    assert {x.start for x in update} == {exchange.end}
+    assert [x.seconds for x in first.download] == pytest.approx([on_the_link])
+    assert first.adding == pytest.approx(WEIGHT_BYTES / HOST_RATE)
+    exchange, update = ([x for x in design.events if x.name == y] for y in ("exchange", "update"))
+    assert {x.start for x in update} == {exchange[-1].end}
 
 
 def test_data_parallelism_calls_its_exchange_an_all_reduce(tied):
     design = design_of(forced_plan(tied, 4, 2, schedule="dp", shares=[1, 1]))
-    assert [(x.all_reduce > 2 * LAUNCH, x.exchange) for x in design.times] == [(True, 0)] * 2
+    assert [(x.all_reduce > LAUNCH, x.exchange) for x in design.times] == [(True, 0)] * 2
