@@ -22,6 +22,7 @@ from bapipe_hls._fpga.passes.chunks import chunk_pools
 from bapipe_hls._fpga.passes.drain import fuse_into_drain
 from bapipe_hls._fpga.passes.forward_backward import decompose, differentiate
 from bapipe_hls._fpga.passes.fusion import fuse_bands, fuse_relu
+from bapipe_hls._fpga.passes.hoisting import hoist_copies
 from bapipe_hls._fpga.passes.multiply_adds import merge_maps
 from bapipe_hls._fpga.passes.packing import copy_for_packing
 from bapipe_hls._fpga.passes.paging import page_weights
@@ -45,6 +46,7 @@ PassResult = Network | StageCode | Layout | Program
 
 # After `decompose`, which turns each layer and the loss into primitives:
 NETWORK_PASSES = (
+    hoist_copies,  # lays out an attention's operands by heads as soon as they are made
     differentiate,  # adds the backward pass, by reverse mode
     merge_maps,  # does two neighbouring maps in one, where a lane can
     split_reductions,  # keeps the vector unit busy over long sums

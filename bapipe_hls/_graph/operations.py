@@ -69,6 +69,7 @@ class MatMul(Operation):
     alpha: float = 1.0
     beta: float = 1.0
     transposes: tuple[bool, bool] = (False, False)
+    by_columns: bool = False  # its result is best kept so; see `attention.py`
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,7 @@ class Softmax(Operation):
 @dataclass(frozen=True)
 class Dropout(Operation):
     ratio: float
+    by_columns: bool = False  # the mask numbers each matrix's elements down its columns
 
 
 @dataclass(frozen=True)

@@ -160,10 +160,19 @@ class Builder:
         """
         sources = [self.ranked(self.source(operand), rank) for operand in operands]
         if lane is None and (views := [x for x in sources if isinstance(x, View)]):
-            lane = lane_of(views)
+            lane, most = lane_of(views), max(math.prod(x.shape) for x in views)
+            sources = [self._turned_like(x, lane, most) for x in sources]
         literals = [literal(self._graph, x) if isinstance(x, Weight) else None for x in sources]
         pairs = zip(sources, literals, strict=True)
         return [self.viewed(x, lane) if number is None else number for x, number in pairs]
+
+    def _turned_like(self, x: Source, lane: int, values: int) -> Source:
+        """A mask of matrices that are kept by columns is turned once, and not at every read."""
+        last = len(x.shape) - 1
+        if not isinstance(x, View) or (x.lane, lane) != (last, last - 1) or x.shape[lane] == 1:
+            return x
+        is_small = math.prod(x.shape) < values and self.tier.fits_a_band(math.prod(x.shape[1:]))
+        return self.laid(x, lane) if is_small else x
 
     def constant(self, values: ArrayLike, axis: int, rank: int) -> View:
         """A vector along that axis, or a table that ends there."""

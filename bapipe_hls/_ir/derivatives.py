@@ -106,9 +106,9 @@ class Derivatives:
         if is_softmax:
             yield term(everywhere, x, value(everywhere, y, dot, -1.0, upstream), y)
             return
-        total = value(everywhere, factor, upstream, 1.0)
-        each = value(rows, factor, factor, -math.prod(rows) / math.prod(everywhere))
-        slope, intercept = (value(rows, factor, own, each) for own in (dot, total))
+        each = -math.prod(rows) / math.prod(everywhere)
+        means = value(everywhere, factor, upstream, each), value(rows, factor, dot, each)
+        intercept, slope = (value(rows, factor, own, factor) for own in means)
         yield term(everywhere, x, value(everywhere, y, y, slope, intercept), 1.0)
         yield term(everywhere, x, upstream, factor)
 

@@ -79,7 +79,8 @@ def test_dropouts_gradient_is_that_of_the_torch_backends_masks(tmp_path):
         (x,), mode = inputs, SimpleNamespace(seed=5, first_sample=2 * micro_batch)
         samples, elements = (torch.arange(n, dtype=torch.int32) for n in (2, x[0].numel()))
         kept = dropout_mask(mode, salts[use], 0.25, samples[:, None], elements)
-        return x * kept.view(x.shape) / 0.75
+        kept = kept.view(x.shape)  # the attention's is numbered down the columns
+        return x * (kept if use else kept.mT) / 0.75
 
     module.drop.register_forward_hook(dropped)
     assert_match(found, autograd(module, x, y, 2, "mse")[1])

@@ -52,6 +52,10 @@ def _split(primitive: Primitive, lanes: int, tier: DramTier) -> list[Primitive]:
     if apart and tier.band_values and 0 in kept:  # a band may hold only a few long rows
         length = math.prod(primitive.extents[loop] for loop in reduced)
         rows = min(rows, max(1, tier.band_values // (OPERANDS * length)))
+    elif wide and lane in kept and tier.band_values and reduced == [len(extents) - 1]:
+        assert lane is not None  # or a few matrices, as it does of an attention's heads
+        matrix = primitive.extents[lane] * primitive.extents[-1]
+        rows = min(rows, max(1, tier.band_values // (OPERANDS * matrix)))
     if wide and lane in kept + apart:
         assert lane is not None
         rows *= ceil_div(primitive.extents[lane], _WIDEST_WORDS * lanes)

@@ -8,10 +8,11 @@ not end a phase. Images, weights' gradients and whatever has no plain bands are 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, takewhile
+from operator import eq
 from typing import NamedTuple
 
 from bapipe_hls._fpga.network import ByLayer, Network
@@ -188,6 +189,10 @@ class _Link(NamedTuple):
     earlier: int
     later: int
     cycles: float  # that are lost if their bands differ
+    depth: int  # along so many loops, equal counts give them the same bands of the tensor
+
+    def other_end(self, primitive: int) -> int:
+        return self.earlier + self.later - primitive
 
 
 def _links(
@@ -208,7 +213,9 @@ def _links(
             trips = 2 * max(floats, own) if later - writer <= _NEAR else own
             if trips:
                 cycles = trips * _WORD_CYCLES / lanes / (p.scan.steps if p.scan else 1)
-                yield _Link(floats > own, later - earlier, earlier, later, cycles)
+                spans = (_spans(primitives[i], forms[i], buffer) for i in (earlier, later))
+                depth = len(list(takewhile(bool, map(eq, *spans))))
+                yield _Link(floats > own, later - earlier, earlier, later, cycles, depth)
         if form.kept.issuperset(form.loops[:1]):
             is_statistic = bool(p.reduced) and p.op is not Op.PRODUCT
             sources = [origins[b][1] for b in used if b in origins and origins[b][1] > b.size]
@@ -217,38 +224,59 @@ def _links(
             origins[p.out.buffer] = later, max(sources, default=0) * is_statistic
 
 
-def _cheapest(costs: Mapping[int, Costs], links: Sequence[_Link]) -> dict[int, Counts]:
-    """A cut for each primitive. It keeps the nearest links that form no cycle, and on that forest
-    dynamic programming finds the least sum."""
-    roots = {i: i for i in costs}
+def _spans(p: Primitive, form: _Form, buffer: Buffer) -> list[int]:
+    """How far each loop that may be cut runs in that buffer."""
+    steps = dict(next(x for x in (p.out, *p.inputs) if x.buffer is buffer).address.terms)
+    return [steps.get(loop, 0) * form.extents[loop] for loop in form.loops]
+
+
+def _forest(members: Iterable[int], links: Sequence[_Link]) -> dict[int, _Link | None]:
+    """Each primitive's link to its parent, with parents first. These are the nearest links that
+    form no cycle. One that is left out is lost with any link on the path between its ends, so each
+    of those bears its cycles too."""
+    roots = {i: i for i in members}
 
     def root(i: int) -> int:
         while roots[i] != i:
             roots[i] = i = roots[roots[i]]
         return i
 
-    neighbours: dict[int, dict[int, float]] = defaultdict(dict)
-    for _, _, a, b, cycles in sorted(links):
-        if root(a) != root(b):
+    neighbours, left_out = defaultdict[int, dict[int, _Link]](dict), []
+    for link in sorted(links):
+        if root(a := link.earlier) != root(b := link.later):
             roots[root(a)] = root(b)
-            neighbours[a][b] = neighbours[b][a] = cycles
-    parents: dict[int, int | None] = {i: None for i in costs if root(i) == i}
-    order = list(parents)
+            neighbours[a][b] = neighbours[b][a] = link
+        elif not link.is_small:  # those of its rows' statistics count a tensor many times over
+            left_out.append(link)
+    upward: dict[int, _Link | None] = {i: None for i in roots if root(i) == i}
+    order = list(upward)
     for i in order:
-        children = [x for x in neighbours[i] if x not in parents]
-        parents |= dict.fromkeys(children, i)
+        children = {x: link for x, link in neighbours[i].items() if x not in upward}
+        upward |= children
         order += children
+    places = {i: place for place, i in enumerate(order)}
+    for _, _, a, b, cycles, _ in left_out:
+        while a != b:
+            a, b = sorted((a, b), key=places.__getitem__)
+            above = upward[b]
+            assert above
+            upward[b], b = above._replace(cycles=above.cycles + cycles), above.other_end(b)
+    return upward
 
-    totals = {i: dict(own) for i, own in costs.items()}
-    for i in reversed(order):
-        if (parent := parents[i]) is not None:
-            apart = min(totals[i].values()) + neighbours[i][parent]
-            for counts in totals[parent]:
-                totals[parent][counts] += min(totals[i].get(counts, apart), apart)
+
+def _cheapest(costs: Mapping[int, Costs], links: Sequence[_Link]) -> dict[int, Counts]:
+    """A cut for each primitive. On a forest of links, dynamic programming finds the least sum."""
+    upward, totals = _forest(costs, links), {i: dict(own) for i, own in costs.items()}
+    for i, link in reversed(upward.items()):
+        if link:
+            apart, above = min(totals[i].values()) + link.cycles, totals[link.other_end(i)]
+            for counts in above:
+                alike = totals[i].get(counts, apart) if len(counts) <= link.depth else apart
+                above[counts] += min(alike, apart)
     chosen: dict[int, Counts] = {}
-    for i in order:
-        own, parent = totals[i], parents[i]
-        if parent is not None and chosen[parent] in own:
-            own[chosen[parent]] -= neighbours[i][parent]
+    for i, link in upward.items():
+        own = totals[i]
+        if link and (counts := chosen[link.other_end(i)]) in own and len(counts) <= link.depth:
+            own[counts] -= link.cycles
         chosen[i] = min(own, key=own.__getitem__)
     return chosen

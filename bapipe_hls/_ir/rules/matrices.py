@@ -6,7 +6,7 @@ import numpy as np
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer
-from bapipe_hls._graph.weights import Weight
+from bapipe_hls._graph.weights import Shape, Weight
 from bapipe_hls._ir.builder import Builder, Source, spread_over
 from bapipe_hls._ir.primitive import Op, Primitive, whole
 from bapipe_hls._ir.rules.registry import decomposes
@@ -25,7 +25,8 @@ def matmul(build: Builder, layer: Layer, operation: ops.MatMul) -> View:
             (build.ranked(a, rank), build.ranked(b, rank)), operation.transposes, strict=True
         )
     )
-    if isinstance(a, Weight) and isinstance(b, View):  # the array holds its right side
+    by_columns = operation.by_columns and _fits_a_band(build, (a.shape[-2], b.shape[-1]))
+    if by_columns or (isinstance(a, Weight) and isinstance(b, View)):  # the array holds its right
         out = transposed(product(build, transposed(b), transposed(a)))
     else:
         out = product(build, a, b)
@@ -38,6 +39,12 @@ def matmul(build: Builder, layer: Layer, operation: ops.MatMul) -> View:
         beta = operation.beta
         bias = build.fma("beta", bias, beta) if isinstance(bias, View) else bias * beta
     return build.fma("bias", out, operation.alpha, bias)
+
+
+def _fits_a_band(build: Builder, matrix: Shape) -> bool:
+    """Whether a matrix that is kept by columns does. No band can take only some of its rows."""
+    rows, columns = matrix
+    return build.tier.fits_a_band(round_up(rows, build.store.lanes) * columns)
 
 
 def transposed(x: Source) -> Source:
@@ -99,11 +106,25 @@ def _by_matrix(build: Builder, x: View) -> View:
     return build.copied("by matrix", x, build.new(x.shape, x.lane))
 
 
+def _streams_by_columns(build: Builder, left: Source, right: Source) -> bool:
+    """Whether the array's transposer can spare the left operand a change of layout."""
+    if not (isinstance(left, View) and isinstance(right, View)):
+        return False
+    last = len(left.shape) - 1
+    return (
+        left.buffer.home is right.buffer.home is Home.ACTIVATION
+        and (left.lane, right.lane) == (last - 1, last)
+        and min(left.shape[-2:]) > 1
+        and _fits_a_band(build, left.shape[-2:])
+    )
+
+
 def product(build: Builder, left: Source, right: Source) -> View:
     """The matrix product over the last two axes of operands of one rank. Other axes broadcast."""
     last = len(left.shape) - 1
-    a = streamed(build, left, last)
-    b = held_matrices(build, right)
+    turns = _streams_by_columns(build, left, right)
+    a = streamed(build, left, last - turns)
+    b = held_matrices(build, right, may_turn=not turns)
     shared = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     out = build.new((*shared, a.shape[-2], b.shape[-1]), last)
     if not build.tier.fits_a_band(max(math.prod(x.shape[1:]) for x in (a, b, out))):

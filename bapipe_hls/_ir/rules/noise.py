@@ -20,8 +20,11 @@ def salt_of(layer: Layer, stream: int = 0) -> int:
     return zlib.crc32(layer.name.encode(), stream) >> 1
 
 
-def _draw(salt: int, ratio: float, shape: Shape) -> Draw:
-    return Draw(salt, ratio, along(0), Index(tuple(enumerate(row_major(shape)))[1:]))
+def _draw(salt: int, ratio: float, shape: Shape, by_columns: bool = False) -> Draw:
+    steps = row_major(shape)
+    if by_columns:
+        steps = (*steps[:-2], 1, shape[-2])
+    return Draw(salt, ratio, along(0), Index(tuple(enumerate(steps))[1:]))
 
 
 @decomposes(ops.Dropout)
@@ -30,7 +33,7 @@ def dropout(build: Builder, layer: Layer, operation: ops.Dropout) -> View:
     if not build.training or operation.ratio == 0:
         return x
     out, scale = build.new(x.shape, lane_of([x])), 1 / (1 - operation.ratio)
-    draw = _draw(salt_of(layer), operation.ratio, x.shape)
+    draw = _draw(salt_of(layer), operation.ratio, x.shape, operation.by_columns)
     if build.shares_of(x):
         return build.fma("drop", x, build.toss("mask", scale, None, out, draw))
     return build.toss("drop", scale, x, out, draw)  # the backward pass draws the mask again

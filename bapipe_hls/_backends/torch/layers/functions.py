@@ -169,7 +169,8 @@ def dropout(context: LayerContext, mode: Mode, operation: ops.Dropout, x: Tensor
         for count in (len(x), math.prod(x.shape[1:]))
     )
     kept = dropout_mask(mode, salt_of(context.layer), operation.ratio, samples[:, None], elements)
-    return x * kept.view(x.shape) * (1 / (1 - operation.ratio))
+    kept = kept.view(x.mT.shape).mT if operation.by_columns else kept.view(x.shape)
+    return x * kept * (1 / (1 - operation.ratio))
 
 
 def noise(context: LayerContext, mode: Mode, operation: ops.Noise, like: Tensor) -> Tensor:

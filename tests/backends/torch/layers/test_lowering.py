@@ -16,12 +16,13 @@ from bapipe_hls._backends.torch.state import any_non_finite
 from bapipe_hls._executor.batch import Batch
 from bapipe_hls._ir.rules import elementwise
 from bapipe_hls._planner.plan import contents_of
+from fpga import test_attention as attention
 from fpga.test_random_graphs import random_case
 from frontend import test_conformance as conformance
 from frontend import test_operators as operators
 from support import models, sequences
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
-from support.designs import even_cuts, forced_plan, interpreted
+from support.designs import checked, even_cuts, forced_plan, interpreted
 from support.graphs import node, normal, run_onnxruntime, write_graph
 from support.torch_plans import OwnRank, on_torch, torch_gradients, torch_plan
 
@@ -114,6 +115,19 @@ def test_dropout_masks_are_the_kernels(seed, tmp_path):
     for plan in (torch_plan(model, 6, 3, [2], "gpipe"), torch_plan(model, 6, 1, (), "dp", (4, 2))):
         with on_torch(plan) as backend:
             assert_match(torch_gradients(backend, plan, x, y, seed)[1], expected)
+
+
+def test_so_are_those_of_an_attention_in_either_layout(tmp_path):
+    """The kernels keep its scores by columns, unless a band is too small for a head's."""
+    module, model = attention.attention(tmp_path, dropout=0.3)
+    x, y = random_data(module, attention.SHAPE, attention.BATCH, "mse")
+    in_torch = torch_plan(model, attention.BATCH, 1, loss="mse")
+    with on_torch(in_torch) as backend:
+        expected = torch_gradients(backend, in_torch, x, y, seed=7)[1]
+    for band_values, run in ((512, interpreted), (2048, checked)):
+        plan = attention.plan_of(model, band_values, function_lanes=2)
+        with run(plan) as pipeline:
+            assert_match(pipeline_gradients(pipeline, plan, x, y, seed=7)[1], expected)
 
 
 def test_every_kind_of_primitive(request):
