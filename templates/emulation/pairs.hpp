@@ -27,6 +27,9 @@ struct Pairs {
   typedef uint32_t Unsigned __attribute__((vector_size(4 * N), aligned(4)));
   typedef int16_t Halves __attribute__((vector_size(4 * N)));
 
+  // A pair of mantissas, in every lane.
+  static Signed spread(const int32_t* two) { return Signed{} + paired(two[0], two[1]); }
+
   // Two products always fit 32 bits, as no mantissa of A is -32768.
   static Signed dot(Signed a, Signed b) {
     const Signed low_a = Signed(Unsigned(a) << 16) >> 16, low_b = Signed(Unsigned(b) << 16) >> 16;
@@ -44,6 +47,14 @@ inline Pairs<4>::Signed Pairs<4>::dot(Signed a, Signed b) {
 #ifdef __AVX2__
 constexpr int kMostPairs = 8;
 template <>
+inline Pairs<8>::Signed Pairs<8>::spread(const int32_t* two) {
+  typedef int64_t Wide __attribute__((vector_size(32)));
+  typedef char Bytes __attribute__((vector_size(32)));
+  int64_t both;
+  __builtin_memcpy(&both, two, sizeof both);
+  return Signed(__builtin_ia32_pshufb256(Bytes(Wide{} + both), Bytes(Signed{} + 0x05040100)));
+}
+template <>
 inline Pairs<8>::Signed Pairs<8>::dot(Signed a, Signed b) {
   return Signed(__builtin_ia32_pmaddwd256(Halves(a), Halves(b)));
 }
@@ -57,15 +68,14 @@ void multiply_pairs(const Row<int32_t, G>& a, const int32_t (&pairs)[G][G], Row<
   constexpr int N = smaller(G, kMostPairs);
   using Signed = typename Pairs<N>::Signed;
   using Unsigned = typename Pairs<N>::Unsigned;
-  int32_t factors[G / 2];
-  BAPIPE_LANES for (int p = 0; p < G / 2; ++p) factors[p] = paired(a[2 * p], a[2 * p + 1]);
   Unsigned lowest[G / N] = {};
   Signed upper[G / N] = {};
   BAPIPE_LANES for (int p = 0; p < G / 2; ++p) {
+    const Signed factors = Pairs<N>::spread(&a[2 * p]);
     for (int v = 0; v < G / N; ++v) {
       Signed cells;
       __builtin_memcpy(&cells, &pairs[p][v * N], sizeof cells);
-      const Signed term = Pairs<N>::dot(Signed{} + factors[p], cells);
+      const Signed term = Pairs<N>::dot(factors, cells);
       lowest[v] += Unsigned(term);
       upper[v] += term >> 16;
     }

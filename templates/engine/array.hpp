@@ -236,33 +236,10 @@ void drain(const Instruction& in, const ArrayCycle& now, const GridOf<Config>& g
   }
 }
 
-#ifdef BAPIPE_SPECIALISED
-// Runs the cycles of one kind that come next. The compiler drops all that concerns other kinds.
-template <CycleKind Kind, class Config, class Memory, class State, class Weights, class Partials,
-          class Squares>
-BAPIPE_UNIT void run_cycles(const Instruction& __restrict in, Route route,
-                            ArrayControl<Config>& __restrict control, Feed<Config>& feed,
-                            const Memory& memory, State& state, Weights& weights,
-                            Partials& partials, Squares& squares,
-                            NonFinite<Config::kLanes>& non_finite) {
-  route.packs = false;
-  route.transposes_a = Kind == kOnlyTurns;
-  do {
-    const ArrayCycle now = control.template next<Kind>(in);
-    Row<float, Feed<Config>::kLine> stored;
-    typename GridOf<Config>::Line a, b;
-    feed.run(in, route, now, memory, state, weights, squares, stored, a, b);
-
-    // A row in a window's padding adds zeros to the partial sums, none of which is minus zero.
-    const int depth = feed.depth(route, now);
-    if (now.emits && (depth > 0 || now.first_tile || now.last_tile || in[kInPlace])) {
-      GridOf<Config> grid;
-      grid.run({depth, now.out_lanes, false, false, kRow, 0, 0}, a, b);
-      drain<Config>(in, now, grid, a, depth, stored, memory, state, partials, non_finite);
-    }
-  } while (control.template is<Kind>(in));
+inline Loading loading_of(const Instruction& in, const Route& route) {
+#pragma HLS inline
+  return route.transposes_b ? kColumns : in[kArrayMode] == kTransposeB ? kColumn : kRow;
 }
-#endif
 
 // Returns whether it met infinity or NaN.
 template <class Config, class Tensors, class State, class Weights, class Partials, class Fetched,
@@ -279,9 +256,7 @@ BAPIPE_UNIT bool run_array(const Instruction& in, Tensors& tensors, State& state
 #pragma HLS bind_storage variable=squares type=ram_s2p impl=lutram
 
   const Route route(in, Config::Format::kSharesExponents);
-  const Loading loading = route.transposes_b              ? kColumns
-                          : in[kArrayMode] == kTransposeB ? kColumn
-                                                          : kRow;
+  const Loading loading = loading_of(in, route);
   ArrayControl<Config> control(in, route);
   Feed<Config> feed;
   NonFinite<Config::kLanes> non_finite;
@@ -297,16 +272,7 @@ array_cycles:
 #pragma HLS dependence variable=weights type=intra dependent=false
 #pragma HLS dependence variable=partials type=inter direction=RAW distance=reuse dependent=true
 #pragma HLS dependence variable=state type=inter direction=RAW distance=in_place_reuse dependent=true
-#ifdef BAPIPE_SPECIALISED
-    if (control.template is<kOnlyStreams>(in)) {
-      run_cycles<kOnlyStreams>(in, route, control, feed, memory, state, weights, partials, squares,
-                               non_finite);
-    } else if (control.template is<kOnlyTurns>(in)) {
-      run_cycles<kOnlyTurns>(in, route, control, feed, memory, state, weights, partials, squares,
-                             non_finite);
-    }
-#endif
-    const ArrayCycle now = control.template next<kAnyCycle>(in);
+    const ArrayCycle now = control.next(in);
     Row<float, Feed<Config>::kLine> stored;
     typename GridOf<Config>::Line a, b;
     feed.run(in, route, now, memory, state, weights, squares, stored, a, b);

@@ -26,13 +26,6 @@
 
 namespace bapipe {
 
-// What may be known of a cycle beforehand. The last two neither read nor load B, and end no pass.
-enum CycleKind {
-  kAnyCycle,
-  kOnlyStreams,  // a row of A goes straight through the tile
-  kOnlyTurns     // a row of A may enter the transposer, and another go from there through the tile
-};
-
 // The control signals of one cycle.
 struct ArrayCycle {
   int step;  // within the pass
@@ -91,25 +84,13 @@ class ArrayControl {
 
   bool done() const { return done_; }
 
-  // Whether the next cycle is of that kind.
-  template <CycleKind Kind>
-  bool is(const Instruction& in) const {
-    if (last_step_ || first_step_) return false;
-    if (Kind == kOnlyTurns) return route_.transposes_a && grouping_;
-    return emitting_ && !route_.transposes_a && !transposing_ &&
-           (!loading_ || step_ >= in[kTileLines]);
-  }
-
-  template <CycleKind Kind>
   ArrayCycle next(const Instruction& in) {
 #pragma HLS inline
-    constexpr bool kAny = Kind == kAnyCycle;
-    const bool transposes_a = kAny ? route_.transposes_a : Kind == kOnlyTurns,
-               last_step = kAny && last_step_;
+    const bool transposes_a = route_.transposes_a, last_step = last_step_;
     Point tile, row;
     locate(in, transposes_a, tile, row);
     const bool takes_group = transposes_a & (transposing_ | grouping_);
-    const ArrayCycle now = describe<Kind>(in, tile, row, takes_group);
+    const ArrayCycle now = describe(in, transposes_a, tile, row, takes_group);
     const bool ends_group = takes_group & last_step, last_point = walk_.sums.at_last();
     // Whether this pass is the last of its tile, and of its sum, and of all.
     const bool closes_tile = transposes_a ? takes_group & walk_.rows.at_last() : fills_tile();
@@ -118,7 +99,7 @@ class ArrayControl {
 
     // In kTransposeA mode, every pass but a tile's last goes back to the tile's first point.
     const bool rewinds = !closes_tile && transposes_a & last_step & !draining_;
-    if (kAny && first_step_) tile_start_ = walk_.sums;
+    if (first_step_) tile_start_ = walk_.sums;
     if (transposes_a ? has_point_ & !draining_ : now.swaps) walk_.sums.advance(in);
     if (rewinds) walk_.sums = tile_start_;
     if (transposes_a ? ends_group : emitting_) walk_.rows.advance(in);
@@ -140,7 +121,7 @@ class ArrayControl {
     return now;
   }
 
- private:
+ protected:
   bool fills_tile() const { return route_.transposes_b ? transposing_ : loading_; }
 
   // Zero if `track` is one of the other two, and all ones if not.
@@ -164,32 +145,28 @@ class ArrayControl {
   }
 
   // This cycle's signals.
-  template <CycleKind Kind>
-  ArrayCycle describe(const Instruction& in, const Point& tile, const Point& row,
+  ArrayCycle describe(const Instruction& in, bool transposes_a, const Point& tile, const Point& row,
                       bool takes_group) const {
 #pragma HLS inline
-    constexpr bool kAny = Kind == kAnyCycle;
-    const bool transposes_a = kAny ? route_.transposes_a : Kind == kOnlyTurns,
-               emitting = Kind == kOnlyStreams || emitting_;
     const int depth = remaining(in, tile, kDepth, P), width = remaining(in, tile, kLane, Q);
     const bool by_columns = in[kArrayMode] == kTransposeB, fills = step_ < in[kTileLines];
     const bool has_line = transposes_a ? has_point_ : step_ < (by_columns ? width : depth);
     ArrayCycle now;
     now.step = registered(step_);
-    now.ends_pass = kAny && last_step_;
-    now.reads_b = kAny && loading_ && fills;
+    now.ends_pass = last_step_;
+    now.reads_b = loading_ && fills;
     now.b_address = tile[kB] + (transposes_a ? 0 : offset_);
     now.b_lanes = !has_line ? 0 : by_columns ? depth : width;
     now.stores_b = now.reads_b && walk_.sums.at_last();
     now.packed_address = tile[kOut] + offset_;
-    now.reads_a = transposes_a ? takes_group && fills : emitting;
+    now.reads_a = transposes_a ? takes_group && fills : emitting_;
     now.a_address = row[kA];
     const bool has_row = now.reads_a && (has_point_ || !transposes_a) && inside(in, row);
     now.a_lanes = has_row ? remaining(in, row, kDepth, P) : 0;
-    now.transposes_b = kAny && transposing_ && step_ < columns_;
+    now.transposes_b = transposing_ && step_ < columns_;
     now.loads = route_.transposes_b ? now.transposes_b : now.reads_b && !route_.packs;
     now.swaps = now.ends_pass & fills_tile();
-    now.emits = emitting && (!transposes_a || step_ < rows_);
+    now.emits = emitting_ && (!transposes_a || step_ < rows_);
     now.slot = slot_;
     now.out_address = transposes_a ? emitting_at_[kOut] + offset_ : row[kOut];
     now.out_lanes = remaining(in, emitting_at_, kLane, Q);

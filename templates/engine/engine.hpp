@@ -13,6 +13,10 @@
 #include "lookup.hpp"
 #include "vector.hpp"
 
+#ifdef BAPIPE_SPECIALISED
+#include "../emulation/array_passes.hpp"
+#endif
+
 namespace bapipe {
 
 #ifdef BAPIPE_SPECIALISED
@@ -26,8 +30,7 @@ struct OneWord : Config {
   static constexpr bool kHasDropout = false, kReducesAcross = false;
 
   static bool serves(const Instruction& in) {
-    const bool is_plain = in[kUnary] == kIdentity && in[kFunction] < kDivide && !in[kAcross];
-    return is_plain && (in[kNarrow] || in[limit(kLane)] < Config::kLanes);
+    return is_plain(in) && (in[kNarrow] || in[limit(kLane)] < Config::kLanes);
   }
 };
 #endif
@@ -62,7 +65,12 @@ instructions:
                                             fetched, spilled);
         break;
       case kArray:
+#ifdef BAPIPE_SPECIALISED
+        met_non_finite =
+            run_passes<Config>(in, tensors, state, weights, partials, fetched, spilled);
+#else
         met_non_finite = run_array<Config>(in, tensors, state, weights, partials, fetched, spilled);
+#endif
         break;
       case kLookup:
         if (builds<Config>(kLookup)) {

@@ -121,8 +121,11 @@ template <int N, class Values>
 Small largest_exponent(const Values& row, int first) {
 #pragma HLS inline
   if (!kIsHardware) {  // A compiler makes a reduction of vectors from a loop, but not from a tree.
-    int most = 0;
-    BAPIPE_LANES for (int i = 0; i < N; ++i) most = larger(most, exponent_of(row[first + i]));
+    uint32_t most = 0;
+    BAPIPE_LANES for (int i = 0; i < N; ++i) {
+      const uint32_t own = exponent_of(row[first + i]);
+      most = most > own ? most : own;
+    }
     return most;
   }
   Row<Small, N> exponents;
@@ -138,6 +141,12 @@ inline Small non_finite_bit(float value) {
   return exponent_of(value) == kNonFiniteExponent;
 }
 
+// A count of N for every lane, which needs no registers.
+template <int N>
+struct Every {
+  constexpr int operator[](int) const { return N; }
+};
+
 // Whether infinity or NaN has passed, in any of L lanes. Nothing joins the lanes until it is asked.
 template <int L>
 class NonFinite {
@@ -147,23 +156,9 @@ class NonFinite {
     seen_.fill(0);
   }
 
-  template <int N>
-  void watch(const Row<float, N>& row) {
-#pragma HLS inline
-    BAPIPE_LANES for (int i = 0; i < L; ++i) {
-#pragma HLS unroll
-      Small found = 0;
-      for (int first = 0; first < N; first += L) {
-#pragma HLS unroll
-        found |= non_finite_bit(row[first + i]);
-      }
-      seen_[i] |= found;
-    }
-  }
-
-  // Likewise for the first `counts[i]` lanes, where each lane has a copy of that count.
-  template <int N, class Counts>
-  void watch(const Row<float, N>& row, const Counts& counts) {
+  // Looks at the first `counts[i]` lanes, where each lane has a copy of that count.
+  template <int N, class Counts = Every<N>>
+  void watch(const Row<float, N>& row, const Counts& counts = Counts()) {
 #pragma HLS inline
     BAPIPE_LANES for (int i = 0; i < L; ++i) {
 #pragma HLS unroll

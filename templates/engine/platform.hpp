@@ -31,7 +31,7 @@ using Stream = hls::stream<T>;
 
 // Vitis's simulations and the checked emulation compute exactly what the hardware does. The fast
 // emulation takes short cuts that suit a processor, and `bapipe verify` holds it to the same bits.
-// With BAPIPE_SPECIALISED, it also compiles a unit's loop again for its commonest kinds of work.
+// With BAPIPE_SPECIALISED, it also does a unit's cycles in a quicker order: see ../emulation.
 #if !defined(__SYNTHESIS__) && !defined(BAPIPE_VITIS) && !defined(BAPIPE_CHECKED)
 #define BAPIPE_FAST
 #endif
@@ -52,12 +52,17 @@ using Exact = double;  // which holds 53 bits, and which a processor converts in
 
 // Whether a signal's registered copies are separate values. They are all equal, and a compiler can
 // vectorise a loop over lanes only if it knows that. So a checked build for a long run has one too.
-// In those two builds each unit is one function, so that its rows stay in registers.
 #if defined(BAPIPE_FAST) || defined(BAPIPE_ONE_COPY)
 constexpr bool kCopiesSignals = false;
-#define BAPIPE_UNIT __attribute__((noinline, flatten))
 #else
 constexpr bool kCopiesSignals = true;
+#endif
+
+// In those two builds each unit is one function, so that its rows stay in registers. A sanitizer
+// takes minutes to compile such a function.
+#if (defined(BAPIPE_FAST) || defined(BAPIPE_ONE_COPY)) && !defined(__SANITIZE_ADDRESS__)
+#define BAPIPE_UNIT __attribute__((noinline, flatten))
+#else
 #define BAPIPE_UNIT
 #endif
 

@@ -20,6 +20,10 @@
 #include "functions.hpp"
 #include "vector_control.hpp"
 
+#ifdef BAPIPE_SPECIALISED
+#include "../emulation/vector_points.hpp"
+#endif
+
 namespace bapipe {
 
 // row[first + which] as a four-way choice. A run-time index would choose among the whole row.
@@ -210,6 +214,12 @@ vector_cycles:
       trim(lanes, in[kRectifies], out);
       if (writes) write_to(in[space(kOut)] == kState, memory, state, address, lanes, out);
     }
+#ifdef BAPIPE_SPECIALISED
+    if (moves && control.is_within_block() && is_plain(in)) {
+      run_points<Config>(in, control, operands, gathered, memory, state, partials, non_finite);
+      control.locate(in, at);
+    }
+#endif
     BAPIPE_PROBE(tick());
   }
   BAPIPE_PROBE(end_loop(Config::kVectorDepth));

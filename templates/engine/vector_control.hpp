@@ -81,6 +81,28 @@ class VectorControl {
     advance(in, false);  // a copy without all that happens between blocks
   }
 
+#ifdef BAPIPE_SPECIALISED
+  // Calls `visit` with each point and its slot, from this one, which must not be its block's first,
+  // up to the block's last. Those all start in the same state.
+  template <class Visit>
+  void skip_to_last_point(const Instruction& in, Visit visit) {
+    Walk<Config> walk(in);
+    walk = walk_;
+    int slot = slot_;
+    Point at, next;
+    walk.locate(in, at);
+    while (!walk.rows.at_last()) {
+      walk.rows.advance(in);
+      walk.locate(in, next);
+      visit(at, next, slot++);
+      at = next;
+    }
+    walk_.rows = walk.rows;
+    slot_ = slot;
+  }
+  bool is_within_block() const { return slot_ != 0 && !walk_.rows.at_last(); }
+#endif
+
  private:
   void advance(const Instruction& in, bool ends_block) {
 #pragma HLS inline

@@ -8,6 +8,10 @@
 
 #include "check.hpp"
 
+#ifdef BAPIPE_SPECIALISED
+#include "emulation/array_passes.hpp"
+#endif
+
 using namespace bapipe;
 
 constexpr int kPad = 32;  // every matrix has rows of kPad values
@@ -27,7 +31,11 @@ static void set_steps(Instruction& in, int nest, int level, int length, int step
 
 template <class Config>
 static bool run(const Instruction& in, Memories& m) {
+#ifdef BAPIPE_SPECIALISED
+  return run_passes<Config>(in, m.tensors, m.state, m.weights, m.partials, m.fetched, m.spilled);
+#else
   return run_array<Config>(in, m.tensors, m.state, m.weights, m.partials, m.fetched, m.spilled);
+#endif
 }
 
 // out[i][j] is the sum over k of a(i, k) * b(k, j).
