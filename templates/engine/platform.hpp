@@ -92,6 +92,21 @@ void copy_lanes(const From& from, int first, To& to, int at) {
   }
 }
 
+// Copies a column of N rows. It too stores whole vectors, and only the fast emulation needs it.
+template <int N, int Width, class To>
+void gather_lanes(const uint32_t (*rows)[Width], int column, To& to) {
+  int i = 0;
+#if defined(BAPIPE_FAST) && defined(__GNUC__)
+  typedef uint32_t Vector __attribute__((vector_size(32), aligned(4)));
+  for (; i + 8 <= N; i += 8) {
+    const auto at = [&](int row) { return rows[i + row][column]; };
+    *reinterpret_cast<Vector*>(&to[i]) =
+        Vector{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  }
+#endif
+  for (; i < N; ++i) to[i] = rows[i][column];
+}
+
 using Small = Narrow<uint8_t>;  // a count of lanes, a choice or an exponent
 }  // namespace bapipe
 

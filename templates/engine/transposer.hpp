@@ -120,9 +120,10 @@ class Transposer {
       }
     }
     for (int first = 0; now.leaves && first < (now.gives_b ? N : P); first += P) {
+      Row<uint32_t, P> column;
+      gather_lanes<P>(&squares[!now.odd * P], first + now.step, column);
       BAPIPE_LANES for (int i = 0; i < P; ++i) {
-        const float value = float_of(squares[!now.odd * P + i][first + now.step]);
-        values[first + i] = masked(value, i, now.rows);
+        values[first + i] = masked(float_of(column[i]), i, now.rows);
       }
     }
   }

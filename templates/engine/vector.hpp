@@ -216,7 +216,7 @@ vector_cycles:
     }
 #ifdef BAPIPE_SPECIALISED
     if (moves && control.is_within_block() && is_plain(in)) {
-      run_points<Config>(in, control, operands, gathered, memory, state, partials, non_finite);
+      run_points<Config>(in, memory, state, partials, control, operands, gathered, non_finite);
       control.locate(in, at);
     }
 #endif

@@ -86,18 +86,19 @@ class VectorControl {
   // up to the block's last. Those all start in the same state.
   template <class Visit>
   void skip_to_last_point(const Instruction& in, Visit visit) {
-    Walk<Config> walk(in);
-    walk = walk_;
+    Cursor<Config, kRows> rows(in);
+    rows = walk_.rows;
     int slot = slot_;
-    Point at, next;
-    walk.locate(in, at);
-    while (!walk.rows.at_last()) {
-      walk.rows.advance(in);
-      walk.locate(in, next);
+    Point first, at, next;
+    locate(in, at);
+    BAPIPE_LANES for (int i = 0; i < kTracks; ++i) first[i] = at[i] - rows[i];
+    while (!rows.at_last()) {
+      rows.advance(in);
+      BAPIPE_LANES for (int i = 0; i < kTracks; ++i) next[i] = first[i] + rows[i];
       visit(at, next, slot++);
       at = next;
     }
-    walk_.rows = walk.rows;
+    walk_.rows = rows;
     slot_ = slot;
   }
   bool is_within_block() const { return slot_ != 0 && !walk_.rows.at_last(); }
