@@ -1,6 +1,7 @@
 """An attention keeps its scores by columns, and lays out its operands by heads as it makes them."""
 
 import math
+from itertools import chain
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def attend(m, x):
     memory = x[:, :KEYS]
     query, key, value = by_head(m.query(x)), by_head(m.key(memory)), by_head(m.value(memory))
     mask = (x[:, :, :1] * memory[:, :, 1].unsqueeze(1) > 0.5).unsqueeze(1) * -30.0
-    scores = query @ key.transpose(2, 3) * 0.5 + mask + m.bias
+    scores = query @ key.transpose(2, 3) * 0.25 + mask + m.bias
     return (m.drop(scores.softmax(-1)) @ value).transpose(1, 2).flatten(2)
 
 
@@ -64,6 +65,15 @@ def test_the_scores_go_through_the_vector_unit_in_whole_words(tmp_path):
     large = {t: x for t, x in instructions.items() if math.prod(t.primitive.extents) >= SCORES}
     assert {Op.EXP, Op.DROPOUT} <= {task.primitive.op for task in large}
     assert not [t.primitive.note for t, x in large.items() if x.narrow and t.owner != "message"]
+
+
+def test_a_copy_by_heads_scales_in_place_of_the_scores(tmp_path):
+    model = attention(tmp_path)[1]
+    for band_values, size in ((None, SCORES), (2048, KEYS * WIDTH)):
+        network = design_of(plan_of(model, band_values)).network
+        for layers in (network.training.layers, network.backward):
+            (scaling,) = (p for p in chain(*layers) if p.operands[1:2] == (0.25,))
+            assert math.prod(scaling.extents) == SAMPLES * size
 
 
 def test_a_copy_by_heads_belongs_to_its_dense_layer_and_shares_its_phase(tmp_path):
