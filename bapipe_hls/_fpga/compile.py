@@ -31,6 +31,7 @@ from bapipe_hls._fpga.passes.recomputation import recompute_cheap_results
 from bapipe_hls._fpga.passes.reductions import split_reductions
 from bapipe_hls._fpga.passes.rows import band_rows
 from bapipe_hls._fpga.passes.selection import select_layers, select_stage
+from bapipe_hls._fpga.passes.steps import keep_steps_on_chip
 from bapipe_hls._fpga.passes.tables import index_tables
 from bapipe_hls._fpga.passes.transfers import add_transfers
 from bapipe_hls._fpga.passes.windows import fit_windows
@@ -53,6 +54,7 @@ NETWORK_PASSES = (
     choose_bf16,  # marks the feature maps that DRAM holds as bf16
     part_batchnorms,  # moves a BatchNorm's sums, and its gradient's maps, to the layer before
     recompute_cheap_results,  # makes the backward pass compute some tensors again
+    keep_steps_on_chip,  # keeps the products of a recurrent layer's step out of DRAM
     index_tables,  # reads a large embedding in DRAM row by row
     fit_windows,  # divides the work on a parameter that is too large to be paged whole
     band_rows,  # gives common bands to neighbouring primitives that work on rows

@@ -45,6 +45,13 @@ class Band(NamedTuple):
             reach += abs(step) * (count - 1)
         return True
 
+    def misses(self, other: "Band", counts: Sequence[int]) -> bool:
+        """Whether, in each step of a scan, none of its bands meets any of the other's."""
+        steps = zip(self.advances[1:], counts, strict=True)
+        reach = sum(abs(step) * (count - 1) for step, count in steps)
+        gap = max(self.start - other.end, other.start - self.end)
+        return self.advances == other.advances and self.advances[0] != 0 and gap >= reach
+
     def rebased(self, source: Access, primitive: Primitive, on_chip: Buffer) -> Access:
         """The same access, into a buffer that holds this band alone.
 

@@ -81,7 +81,14 @@ def test_each_pass_changes_something_and_leaves_its_input_as_it_was(graph_of):
     results = verified_passes(graph_of("cnn"), keep_text, loss="mse", **options)
     idle = {name for before, name in pairwise(texts) if texts[name] == texts[before]}
     # These are for layers that this model lacks, and have tests of their own.
-    assert idle == {"hoist_copies", "index_tables", "band_rows", "flatten_products", "merge_maps"}
+    assert idle == {
+        "hoist_copies",
+        "keep_steps_on_chip",
+        "index_tables",
+        "band_rows",
+        "flatten_products",
+        "merge_maps",
+    }
     assert {name: format_result(result) for name, result in results.items()} == texts
 
 

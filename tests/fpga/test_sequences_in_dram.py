@@ -73,6 +73,33 @@ def test_all_the_samples_of_a_step_meet_each_tile(kind, band_values, tmp_path):
         assert all(math.prod(p.band_counts) == 1 for p in products)
 
 
+def test_a_cell_takes_one_phase_in_each_direction_and_finds_its_products_on_chip(tmp_path):
+    """A band could not take all that the cell reads for a whole step."""
+    samples, features = 16, 136
+    module = models.seeded(
+        lambda: models.Function(
+            lambda m, x: m.scan(x)[0], scan=nn.LSTM(8, features, batch_first=True)
+        )
+    )
+    model = models.export(module, SHAPE, tmp_path / "m.onnx")
+    dram = {"band_values": 4 * samples * features, "state_in_dram": True}
+    plan = forced_plan(model, samples, samples, loss="mse", **dram)
+    network, (program,) = design_of(plan).network, design_of(plan).programs
+    for routine in ("forward", "backward"):
+        (scan,) = scans_of(program, routine)
+        (cell,) = (x for x in scan.phases if any("tanh" in y.primitive.note for y in x.tasks))
+        assert cell.counts[0] > 1
+        notes = [task.primitive.note.split(":")[0] for task in cell.tasks]
+        assert notes.count("next state") == 2
+        results = [x.primitive.out.buffer for x in scan.tasks if x.primitive.op is Op.PRODUCT]
+        assert len(network.tier.pinned.intersection(results)) == 3
+    verify_like(program)
+    x, y = random_data(module, SHAPE, samples, "mse")
+    with checked(plan) as pipeline:
+        found = pipeline_gradients(pipeline, plan, x, y)[1]
+    assert_match(found, autograd(module, x, y, samples, "mse")[1])
+
+
 def test_a_scan_holds_the_weights_that_it_does_not_page_and_scans_share_the_room(tmp_path):
     module, plan = recurrent_plan(tmp_path, paged=999, bidirectional=True)
     design = design_of(plan)

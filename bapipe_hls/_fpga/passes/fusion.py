@@ -238,13 +238,15 @@ class _Group:
         return len(bands) == 1 and bands.pop().lies_apart(self._counts)
 
     def _agrees(self, task: _Footprint) -> bool:
-        """Whether it needs only the group's own band of each buffer that they share."""
+        """Whether it needs only the group's own band of each buffer that they share. A scan's
+        step may also write its next state beside the last."""
         own = task.written
         off_chip = {band.buffer for band in (*task.read_bands, *filter(None, [own]))}
         on_chip = self.hazards.clashes(task) - off_chip
         if self._counts != (1, 1) and not all(self._stays_in_its_band(x, task) for x in on_chip):
             return False
-        if own and any(b.buffer is own.buffer and not own.holds(b) for b in self._fetched):
+        read = (b for b in self._fetched if own and b.buffer is own.buffer)
+        if own and not all(own.holds(b) or own.misses(b, self._counts) for b in read):
             return False
         return not own or self._written.get(own.buffer, own) == own
 
@@ -262,6 +264,21 @@ def _awaited(tasks: Iterable[_Footprint], earlier: Sequence[_Footprint]) -> list
             hazards.add(task)
             found.insert(0, task)
     return found
+
+
+def _with_their_sums(awaited: list[_Footprint], earlier: Sequence[_Footprint]) -> list[_Footprint]:
+    """A sum of one of their results, such as a bias's gradient, would have to fetch it again."""
+    made = {(x.writes, x.counts) for x in awaited if x.written}
+
+    def follows(at: int, task: _Footprint) -> bool:
+        p = task.task.primitive
+        is_sum = p.op is not Op.PRODUCT and p.reduced and not task.written
+        is_theirs = is_sum and any((x, task.counts) in made for x in task.reads)
+        return bool(is_theirs) and all(x in awaited for x in _awaited([task], earlier[:at]))
+
+    return (
+        [x for at, x in enumerate(earlier) if x in awaited or follows(at, x)] if made else awaited
+    )
 
 
 def _with_late_maps(tasks: Sequence[_Footprint], uses: Counter[Buffer]) -> list[_Footprint]:
@@ -319,7 +336,7 @@ def _filled(
             may_move = False
         if may_move and group.may_take(task):
             together = _with_same_band(task, pending)
-            awaited = _awaited(together, overtaken)
+            awaited = _with_their_sums(_awaited(together, overtaken), overtaken)
             is_free = goes_on or all(
                 x.writes == task.writes and not x.task.primitive.adds_to_out for x in awaited
             )

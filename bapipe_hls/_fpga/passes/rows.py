@@ -208,6 +208,8 @@ def _links(
             earlier, last_use[buffer] = last_use.get(buffer, -_NEAR - 1), later
             if later - earlier > _NEAR or primitives[earlier].scan is not p.scan:
                 continue
+            if p.scan and Op.PRODUCT in (p.op, primitives[earlier].op):
+                continue  # a step's state and its gates' gradients go through DRAM anyway
             own = tier.floats(buffer) * tier.holds(buffer)
             writer, floats = origins.get(buffer, (-_NEAR - 1, 0))
             trips = 2 * max(floats, own) if later - writer <= _NEAR else own

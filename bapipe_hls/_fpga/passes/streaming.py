@@ -13,7 +13,7 @@ from bapipe_hls._ir.primitive import Access, Bands, Index, Op, Primitive, whole
 from bapipe_hls._ir.products import roles_of
 from bapipe_hls._ir.views import Buffer, Home, View, round_up
 
-_STRIP_WORDS = (4, 2)  # in height; the array is at most four words on a side, and often two
+_STRIP_WORDS = 2  # in height. The array waits for the first strip, and a tile is often as high.
 _FEWEST_STRIPS = 2
 
 
@@ -23,14 +23,10 @@ def strip_of(master: Buffer, network: Network) -> int | None:
     if not master.tiled or tier.is_lean or not network.recipe.number_format.shares_exponents:
         return None
     matrices, rows, columns = master.tiled
-    fitting = (
-        strip
-        for strip in (words * lanes for words in _STRIP_WORDS)
-        if strip * round_up(columns, lanes) <= (tier.band_values or 0)
-        and rows % strip == 0
-        and rows >= _FEWEST_STRIPS * strip
-    )
-    return next(fitting, None) if matrices == 1 else None
+    strip = _STRIP_WORDS * lanes
+    fits = strip * round_up(columns, lanes) <= (tier.band_values or 0)
+    divides = rows % strip == 0 and rows >= _FEWEST_STRIPS * strip
+    return strip if matrices == 1 and fits and divides else None
 
 
 def streamed(task: Task, network: Network) -> tuple[Phase, ...]:

@@ -151,10 +151,9 @@ class _Direction:
         peepholes = self._vectors(_PEEPHOLES, range(3)) if self._has(_PEEPHOLES) else None
 
         def step(hidden: View, cell: View) -> tuple[View, View]:
-            terms = [
-                build.fma("gates", self._times(hidden, [own]), 1.0, given)
-                for own, given in zip(matrices, inputs, strict=True)
-            ]
+            products = [self._times(hidden, [own]) for own in matrices]
+            pairs = zip(products, inputs, strict=True)
+            terms = [build.fma("gates", own, 1.0, given) for own, given in pairs]
             return self._cell(terms, cell, peepholes)
 
         return step
