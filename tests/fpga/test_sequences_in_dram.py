@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from bapipe_hls._fpga.isa import Unit
 from bapipe_hls._frontend.source.exporter import Exporter
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._ir.views import Home
@@ -187,6 +188,34 @@ def test_a_word_outside_such_a_table_raises_the_flag_and_moves_no_other_memory(w
     next(iter(batch.inputs.values()))[1, 2] = word
     with checked(plan) as pipeline:
         assert pipeline.accumulate(batch, 0).non_finite_stages
+
+
+def test_a_table_of_a_few_rows_beside_it_needs_no_lookup_unit(tmp_path):
+    """As BERT's token types do not. A position may count from the end, but not lie outside."""
+    module = models.seeded(
+        lambda: models.Function(
+            lambda m, words, kinds: (m.words(words) + m.kinds[kinds - 3]).tanh(),
+            words=nn.Embedding(WORDS, 22),
+            kinds=nn.Parameter(torch.randn(3, 22)),
+        )
+    )
+    random = torch.Generator().manual_seed(1)
+    x = tuple(torch.randint(*ends, (BATCH, 3), generator=random) for ends in ((0, WORDS), (0, 6)))
+    y, model = (
+        torch.randn(BATCH, 3, 22, generator=random),
+        models.export(module, x, tmp_path / "m.onnx"),
+    )
+    plan = forced_plan(model, BATCH, SAMPLES, loss="mse", band_values=1024, state_in_dram=True)
+    network, (program,) = design_of(plan).network, design_of(plan).programs
+    verify_like(program)
+    assert Unit.LOOKUP not in program.features.units
+    with checked(plan) as pipeline:
+        found = pipeline_gradients(pipeline, plan, x, y)[1]
+        for kind in (6, -1, math.nan):
+            batch = checked_batch(network.graph, network.criterion, x, y)
+            list(batch.inputs.values())[1][1, 2] = kind
+            assert pipeline.accumulate(batch, 0).non_finite_stages
+    assert_match(found, autograd(module, x, y, SAMPLES, "mse")[1])
 
 
 def test_a_paged_matrix_streams_through_the_phase_of_its_few_rows(tmp_path):

@@ -1,18 +1,22 @@
 """The layers that move values without computing on them. Most are only another view."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer
-from bapipe_hls._graph.weights import Shape, resized
+from bapipe_hls._graph.weights import Shape, Weight, resized
 from bapipe_hls._ir.builder import Builder, Source, lane_of, longest_other, spread_over
 from bapipe_hls._ir.primitive import Op, Primitive, whole
 from bapipe_hls._ir.rules.registry import decomposes
 from bapipe_hls._ir.views import View
 
 Piece = tuple[View | float, int]  # a value to join, and its length, since it may be broadcast
+# The vector unit weighs so few rows as quickly as the lookup unit finds one. Where the large tables
+# are read from DRAM row by row, a stage then needs no lookup unit.
+_FEW_ROWS = 4
 
 
 @decomposes(ops.Reshape)
@@ -107,14 +111,27 @@ def _looked_up(
     shape = (samples, *table.shape[1:axis], *positions.shape[1:], *table.shape[axis + 1 :])
     loops = [*range(axis), len(shape), *range(axis + added, len(shape))]
     out, extents = build.new(shape, loops[table.lane]), (*shape, table.shape[axis])
-    operands = (
-        spread_over(table, extents, loops),
-        spread_over(positions, extents, [0, *range(axis, axis + added)]),
-    )
+    op, places = Op.LOOKUP, [0, *range(axis, axis + added)]
+    is_short = isinstance(source, Weight) and table.shape[axis] <= _FEW_ROWS
+    if is_short and build.tier.holds_state and padding_row is None:
+        op, places = Op.MULTIPLY_ADD, [*places, len(shape)]
+        positions = _one_hot(build, positions, table.shape[axis])
+    operands = (spread_over(table, extents, loops), spread_over(positions, extents, places))
     build.recorded.append(
-        Primitive(Op.LOOKUP, extents, whole(out), operands, "look up", padding_row=padding_row)
+        Primitive(op, extents, whole(out), operands, "look up", padding_row=padding_row)
     )
     return build.reshaped(out, shape[1:-1])
+
+
+def _one_hot(build: Builder, positions: View, rows: int) -> View:
+    """With a last axis of the rows. A position that is none of them raises the flag."""
+    note, x = "look up: row", build.reshaped(positions, (*positions.shape[1:], 1))
+    row = build.fma(note, x, 1.0, build.map(note, Op.IF_GREATER, 0.0, x, float(rows)))
+    numbers = build.constant(np.arange(rows), -1, len(x.shape))
+    chosen = build.map(note, Op.IF_EQUAL, row, numbers, 1.0)
+    found = build.reduce(note, [-1], Op.MULTIPLY_ADD, chosen, 1.0)
+    build.map(note, Op.IF_EQUAL, found, 0.0, math.inf)
+    return chosen
 
 
 @decomposes(ops.Resample)
