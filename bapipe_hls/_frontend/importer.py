@@ -18,7 +18,7 @@ from bapipe_hls._frontend.source.preparation import Source
 from bapipe_hls._frontend.tracing.inputs import Inputs, UnequalBatchesError
 from bapipe_hls._frontend.tracing.parameters import Parameters
 from bapipe_hls._frontend.tracing.tracer import Trace, traced
-from bapipe_hls._graph.attention import with_scores_by_columns
+from bapipe_hls._graph.attention import with_quick_attention
 from bapipe_hls._graph.gelu import with_whole_gelus
 from bapipe_hls._graph.graph import Argument, Graph, Port
 from bapipe_hls._graph.rewrites import with_exact_quotients
@@ -72,7 +72,7 @@ def checked_graph(
                 )
             raise InputError("\n".join(lines))
         graph = with_whole_gelus(with_exact_quotients(graph_of(trace.source, trace)))
-        graph = with_scores_by_columns(graph)
+        graph = with_quick_attention(graph)
         record = model._source.exporter.record
         shifts_labels = bool(record and record.shifts_labels)
         return replace(graph, arguments=_arguments(model), shifts_labels=shifts_labels)

@@ -44,7 +44,7 @@ def _is(number: float, expected: float) -> bool:
     return math.isclose(number, expected, rel_tol=_ROUNDING)
 
 
-def _number(graph: Graph, operand: Operand | None) -> float | None:
+def number_of(graph: Graph, operand: Operand | None) -> float | None:
     if not isinstance(operand, Weight) or math.prod(operand.shape) != 1:
         return None
     stored = graph.parameters[operand.parts[0].name]
@@ -57,7 +57,7 @@ def _part_of(graph: Graph, layer: Layer, parts: dict[str, _Part]) -> _Part | Non
     if layer.operation not in (_MUL, _DIV, _ADD, _ERF) or len(layer.inputs) > 2:
         return None
     tensors = [parts.get(x, _Part(x)) for x in layer.inputs if isinstance(x, str)]
-    numbers = [x for x in (_number(graph, operand) for operand in layer.inputs) if x]
+    numbers = [x for x in (number_of(graph, operand) for operand in layer.inputs) if x]
     match tensors, numbers:
         case [part], [] if layer.operation == _ERF and part.plus is None:
             is_scaled = _is(part.factor, math.sqrt(0.5))

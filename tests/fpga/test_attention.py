@@ -6,7 +6,9 @@ from itertools import chain
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
+import bapipe_hls as bp
 from bapipe_hls._ir.primitive import Op
 from bapipe_hls._planner.plan import design_of
 from support import models
@@ -86,3 +88,29 @@ def test_a_copy_by_heads_belongs_to_its_dense_layer_and_shares_its_phase(tmp_pat
     }
     assert copies.keys() == {"query", "key", "value"}
     assert all(f"/{name}/MatMul" in products for name, products in copies.items())
+
+
+def test_torchs_own_attention_turns_its_mask_once_and_needs_no_guard_against_nan(tmp_path):
+    """The first query of each sample sees no key."""
+
+    def twice(m, x):
+        seen = ((x[:, :, 1].unsqueeze(1) * x[:, :, :1] < 0.5) & m.later).unsqueeze(1)
+        for dense in m.layers:
+            y = dense(x).reshape(x.size(0), -1, HEADS, WIDTH // HEADS).transpose(1, 2)
+            x = functional.scaled_dot_product_attention(y, y, y, seen).transpose(1, 2).flatten(2)
+        return x
+
+    module = models.seeded(
+        lambda: models.Function(twice, layers=nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in "ab"))
+    )
+    module.register_buffer("later", torch.arange(QUERIES)[:, None] > 0)
+    x, y = random_data(module, SHAPE, BATCH, "mse")
+    plan = plan_of(bp.from_torch(module, x), 2048)
+    network = design_of(plan).network
+    assert [x.op_type for x in network.graph.layers].count("IsNaN") == 2
+    primitives = list(chain(*network.training.layers))
+    assert not [p for p in primitives if p.note == "isnan"]
+    assert [p.extents[-2:] for p in primitives if p.note == "rearrange"].count((QUERIES,) * 2) == 1
+    with interpreted(plan) as pipeline:
+        found = pipeline_gradients(pipeline, plan, x, y)[1]
+    assert_match(found, autograd(module, x, y, SAMPLES, "mse")[1])
