@@ -6,17 +6,15 @@ the time. In return, twice as many messages travel.
 Each order is written for a round number of micro-batches, and then drops those that the step lacks.
 """
 
-import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from bapipe_hls._schedules.actions import Action, Kind
+from bapipe_hls._schedules.fitted import fitted_orders
 from bapipe_hls._schedules.schedule import Schedule
-from bapipe_hls._schedules.simulator import StageTimes
-from bapipe_hls._schedules.zero_bubble import delay_of
 
 _EARLY, _LATE = 0, 1  # a stage's runs
 _Pass = tuple[Kind, int]  # with its run
-_KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
 _F0, _F1 = (Kind.FORWARD, _EARLY), (Kind.FORWARD, _LATE)
 _B0, _B1 = (Kind.BACKWARD, _EARLY), (Kind.BACKWARD, _LATE)
 _W0, _W1 = (Kind.WEIGHTS, _EARLY), (Kind.WEIGHTS, _LATE)
@@ -79,58 +77,6 @@ def _held_in_a_deep_v(stage: int, stages: int, run: int) -> int:
     return 2 * stages if run == _EARLY else stages + stage
 
 
-def _greedy_v(times: Sequence[StageTimes], micro_batches: int) -> list[list[Action]]:
-    """A free stage takes the most urgent pass whose input has come, and for which it has room.
-
-    Forward passes go first, so that work waits in every stage, and uneven runs leave none idle.
-    """
-    stages = len(times) // 2
-    path, orders = _there_and_back(stages), [list[Action]() for _ in range(stages)]
-    done, ready = ([dict.fromkeys(_KINDS, 0) for _ in times] for _ in range(2))
-    ready[0][Kind.FORWARD], free = micro_batches, [0.0] * stages
-    # When, whether a run's stage looks for work or else one more pass is ready, the run, the kind.
-    events = [(0.0, True, 0, Kind.FORWARD)]
-
-    def is_full(run: int) -> bool:
-        held = done[run][Kind.FORWARD] - done[run][Kind.WEIGHTS]
-        return held >= _held_in_a_deep_v(path[run], stages, run >= stages)
-
-    def is_blocked(run: int) -> bool:
-        """Whether a forward pass has to wait for a weight gradient to make room."""
-        return is_full(run) and done[run][Kind.FORWARD] < micro_batches
-
-    def possible(late: int, early: int) -> Iterator[tuple[Kind, int]]:
-        """The passes that a stage has room for, from the most urgent."""
-        yield from ((Kind.FORWARD, run) for run in (late, early) if not is_full(run))
-        yield Kind.BACKWARD, late
-        yield from ((Kind.WEIGHTS, run) for run in (late, early) if is_blocked(run))
-        yield Kind.BACKWARD, early
-        yield from ((Kind.WEIGHTS, run) for run in (late, early))
-
-    while events:
-        now, looks, run, kind = heapq.heappop(events)
-        ready[run][kind] += not looks
-        if not looks or now < free[stage := path[run]]:
-            continue
-        passes = possible(len(times) - 1 - stage, stage)
-        if not (chosen := next(((x, i) for x, i in passes if done[i][x] < ready[i][x]), None)):
-            continue
-        kind, run = chosen
-        orders[stage].append(Action(kind, done[run][kind], run=int(run >= stages)))
-        done[run][kind] += 1
-        end = free[stage] = now + getattr(times[run], kind)
-        heapq.heappush(events, (end, True, run, kind))
-        ready[run][Kind.WEIGHTS] += kind is Kind.BACKWARD
-        if (taker := run + (kind is Kind.FORWARD) - (kind is Kind.BACKWARD)) == len(times):
-            ready[run][Kind.BACKWARD] += 1
-        elif taker not in (run, -1):
-            routes = times[taker].activations_from if taker > run else times[taker].gradients_from
-            arrival = end + delay_of(routes.get(stage, ()))
-            heapq.heappush(events, (arrival, False, taker, kind))
-            heapq.heappush(events, (arrival, True, taker, kind))
-    return orders
-
-
 INTERLEAVED = Schedule(
     "interleaved",
     _interleaved,
@@ -149,5 +95,8 @@ V_SHAPED = Schedule(
     path=_there_and_back,
 )
 AUTOMATIC_V = V_SHAPED._replace(
-    name="zb-v-auto", preference=10, adapted=_greedy_v, holds=_held_in_a_deep_v
+    name="zb-v-auto",
+    preference=10,
+    adapted=partial(fitted_orders, _there_and_back, _held_in_a_deep_v),
+    holds=_held_in_a_deep_v,
 )

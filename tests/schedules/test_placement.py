@@ -165,3 +165,11 @@ def test_a_run_stores_after_the_later_runs_of_its_stage_and_an_idle_stage_at_onc
     assert with_stores([late, early, update], [0, 3]) == [late, stores[0], early, stores[1], update]
     assert with_stores([early, late, update], [0, 3]) == [early, late, *stores, update]
     assert with_stores([update], [0, 3]) == [*stores, update]
+
+
+def test_a_fitted_v_with_long_early_runs_ends_near_its_bound():
+    """These are about ResNet-50's times. No stage can start before the forward passes above it."""
+    placement, early, late = on_path(SCHEDULES["zb-v"], [[16]] * 8), (12, 17, 2), (7, 9, 8)
+    times = [{i: StageTimes(*early), 15 - i: StageTimes(*late)} for i in range(8)]
+    seconds, _ = SCHEDULES["zb-v-auto"].step(placement, [False] * 8, times)
+    assert 1 <= seconds / (7 * 12 + 16 * sum(early + late)) < 1.03
