@@ -64,6 +64,7 @@ def miniature_of(design: FpgaDesign) -> FpgaDesign:
             runs=tuple(runs[run] for run in design.placement.runs_of(index)),
             share=stage.share if takes_turns else min(stage.share, 1),
             paged=min(stage.paged, 1),
+            gradient_values=None,
         )
         for index, stage in enumerate(design.stages)
     )

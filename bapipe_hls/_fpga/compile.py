@@ -86,6 +86,7 @@ def each_pass(
     window_values: int | None = None,
     runs: Sequence[Run] = (),
     paged: int = 0,
+    gradient_values: int | None = None,
 ) -> Iterator[tuple[str, PassResult]]:
     """Compiles one stage, by default of all layers, and yields each pass's name and result."""
     network = decompose(
@@ -95,7 +96,7 @@ def each_pass(
     for network_pass in NETWORK_PASSES:
         yield network_pass.__name__, (network := network_pass(network))
     stage = select_stage(network, runs or [Run(range(len(graph.layers)))], paged, network.tied)
-    yield "select_stage", stage
+    yield "select_stage", (stage := replace(stage, gradient_values=gradient_values))
     for stage_pass in STAGE_PASSES:
         yield stage_pass.__name__, (stage := stage_pass(stage))
     yield "assign_addresses", (layout := assign_addresses(stage))
@@ -127,9 +128,11 @@ def compile_stage(
     paged: int,
     shared: Container[Buffer] = (),
     band_limit: float = math.inf,
+    gradient_values: int | None = None,
 ) -> Layout:
     """The passes that depend on the cut, but not on the engine's shape."""
-    stage = replace(select_stage(network, runs, paged, shared), band_limit=band_limit)
+    stage = select_stage(network, runs, paged, shared)
+    stage = replace(stage, band_limit=band_limit, gradient_values=gradient_values)
     return assign_addresses(_run_stage_passes(stage))
 
 
@@ -139,10 +142,14 @@ def compile_program(layout: Layout, shape: EngineShape, paces: Paces) -> Program
 
 
 def compile_layers(
-    network: Network, sections: Mapping[str, Sequence[Section]], paged: int
+    network: Network,
+    sections: Mapping[str, Sequence[Section]],
+    paged: int,
+    gradient_values: int | None,
 ) -> StageCode:
     """For the search's estimates: these routines' phases, without messages or addresses."""
-    return _run_stage_passes(select_layers(network, sections, paged))
+    stage = select_layers(network, sections, paged)
+    return _run_stage_passes(replace(stage, gradient_values=gradient_values))
 
 
 def _run_stage_passes(stage: StageCode) -> StageCode:

@@ -120,6 +120,8 @@ class StageCode:
     blocks: Mapping[str, tuple[Block, ...]]  # by routine: what the engine does
     # Tasks share a phase only if it then fetches and spills no more floats for a band than this.
     band_limit: float = field(default=math.inf, kw_only=True)
+    # How much of a gradient in DRAM is summed on chip at once. With None, as little as will do.
+    gradient_values: int | None = field(default=None, kw_only=True)
 
     @property
     def layers(self) -> range:

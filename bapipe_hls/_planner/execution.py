@@ -33,6 +33,7 @@ class Stage:
     recomputes: bool = False  # it keeps only its inputs, and runs each forward pass a second time
     share: int = 0  # for a replica, how many of the micro-batches it takes
     paged: int = 0  # how many of its weight tensors in DRAM have no copy that stays on chip
+    gradient_values: int | None = None  # the size of its window for gradients, if that is set
 
     @property
     def layers(self) -> range:
@@ -245,7 +246,7 @@ class ExecutionPlan(ABC):
         ]
         shapes = [x.shape for x in self.stages if x.engine]
         engines = [(x.lanes, x.rows, x.columns, x.vector_lanes) for x in shapes]
-        memory = [(x.recomputes, x.paged) for x in self.stages]
+        memory = [(x.recomputes, x.paged, *filter(None, [x.gradient_values])) for x in self.stages]
         step = self.recipe, self.samples, self.schedule_name
         described = str(self.cluster), step, stages, engines, memory
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

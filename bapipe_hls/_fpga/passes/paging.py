@@ -90,14 +90,17 @@ def _on_chip(
         yield primitive
         return
     may_scan = network.tier.is_lean and not primitive.scan
-    for part in _parts(primitive, _gradient_room(primitive, network), network.lanes, may_scan):
+    room = stage.gradient_values or _least_room(primitive, network)
+    if stage.gradient_values and network.shares_its_fetch(primitive):
+        room = primitive.out.buffer.size
+    for part in _parts(primitive, room, network.lanes, may_scan):
         scans = may_scan and part.scan
         yield from (_in_turns if scans else _through_window)(part, network)
 
 
-def _gradient_room(primitive: Primitive, network: Network) -> int:
-    """How much of a gradient is summed at once. Each such part fetches all the operands again, so
-    it should keep the array busy for as long as that takes."""
+def _least_room(primitive: Primitive, network: Network) -> int:
+    """How much of a gradient is summed at once, where weights need the chip. Each such part fetches
+    all the operands again, so it should keep the array busy for as long as that takes."""
     tier, size = network.tier, primitive.out.buffer.size
     room, uses = tier.band_values or 0, max(math.prod(primitive.extents) // size, 1)
     if size >= _CROWDING * room and uses < _FEW_USES:

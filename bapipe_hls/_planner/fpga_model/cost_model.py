@@ -1,6 +1,7 @@
 """The cost model for FPGAs."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class FpgaCostModel:
 
     `paging` says what a stage may do with its weights in DRAM: keep a copy on chip (False), page
     them (True), or either. If it pages, its scans may hold `held` of theirs, or none.
+    `windows` has `Stage.gradient_values` for each kind of worker that sets it.
     """
 
     pairing_effort = 600.0
@@ -49,15 +51,16 @@ class FpgaCostModel:
         paging: Iterable[bool] = (False,),
         cut_points: Sequence[int] = (),
         held: int = 0,
+        windows: Mapping[object, int] = {},
     ) -> None:
         self.network = network
         ways = [(pages, n) for pages in sorted(paging) for n in sorted({held * pages, 0})[::-1]]
-        self._ways: list[RangeCosts] = []
-        for pages, count in ways:
+        self._windows, self._ways = windows, list[RangeCosts]()
+        for window, (pages, count) in product(sorted({*windows.values()})[::-1] or [None], ways):
             like = next(iter(self._ways), None)
-            self._ways.append(RangeCosts(network, pages, cut_points, count, like))
+            self._ways.append(RangeCosts(network, pages, cut_points, count, window, like))
         self._costs = self._ways[-1]  # which needs the least memory
-        self.tasks = sum(way.tasks for way in self._ways)  # a measure of the work of making it
+        self.tasks = sum(way.tasks for way in self._ways[-len(ways) :])  # a measure of the work
         self.micro_batches = network.micro_batches
         self.cut_points: Sequence[int] = self._costs.cut_points
         self.activation_bytes, self.gradient_bytes = (
@@ -71,7 +74,9 @@ class FpgaCostModel:
 
     def _options(self, worker: Worker) -> EngineChoices:
         if worker.kind not in self._by_kind:
-            self._by_kind[worker.kind] = EngineChoices(self._ways, worker)
+            window = self._windows.get(worker.kind, self._costs.gradient_values)
+            ways = [way for way in self._ways if way.gradient_values == window]
+            self._by_kind[worker.kind] = EngineChoices(ways, worker)
         return self._by_kind[worker.kind]
 
     def layer_seconds(self, worker: Worker) -> Vector:
@@ -127,15 +132,16 @@ class FpgaCostModel:
         if np.isinf(best.seconds[where]):
             return None
         shape, again = options.shapes[best.shape[where]], bool(best.recomputes[where])
+        way = options.ways[best.way[where]]
         stage = Stage(
-            worker, self._layers(runs), shape, again, 0, self._ways[best.way[where]].paged(runs)
+            worker, self._layers(runs), shape, again, 0, way.paged(runs), way.gradient_values
         )
         return stage, [self._cost(stage, x, *ends) for x, ends in zip(demands, runs, strict=True)]
 
     def _ways_of(self, stage: Stage) -> list[RangeCosts]:
         """Those that page what the stage does. Where its layers have no scan, there may be two."""
         runs = list(map(self._costs.where, stage.runs))
-        return [way for way in self._ways if way.paged(runs) == stage.paged]
+        return [way for way in self._options(stage.worker).ways if way.paged(runs) == stage.paged]
 
     def _layers(self, runs: Sequence[tuple[int, int]]) -> tuple[range, ...]:
         return tuple(self._costs.layers(range(*ends)) for ends in runs)
@@ -236,8 +242,8 @@ class FpgaCostModel:
     ) -> Stage:
         options, demand = self._options(worker), demands[0]
         passes = min(passes_for(demand), key=lambda x: options.least_share(demand, x)[runs[0]])
-        paged = self._costs.paged(runs)
-        return Stage(worker, self._layers(runs), options.shapes[0], passes.recomputes, 0, paged)
+        memory = self._costs.paged(runs), options.ways[-1].gradient_values
+        return Stage(worker, self._layers(runs), options.shapes[0], passes.recomputes, 0, *memory)
 
     def build(self, cluster: Cluster, schedule: str, stages: Sequence[Stage]) -> ExecutionPlan:
         return FpgaDesign(cluster, schedule, tuple(stages), self.network, self._known)
@@ -265,7 +271,6 @@ class FpgaCostModel:
             )
             for x in program.layout.runs
         ]
-        self._costs.dram_shares.clear()
         if len(runs) == 1:
             self._costs.dram.tighten(*runs[0], buffer_bytes(program))
         else:

@@ -194,10 +194,11 @@ class FpgaDesign(ExecutionPlan):
         worker, runs, shared = stage.worker, self._runs(index, stage), self._shared[index]
         paces, sends = self._paces(index, stage), any(self._stream_ends(index))
         beside = beside_the_kernel(worker, sends, self.receivers_at(worker), self.relays_at(worker))
-        key = runs, shared, stage.paged, stage.shape, paces, worker.budget, beside
+        paged, window = stage.paged, stage.gradient_values
+        key = runs, shared, paged, window, stage.shape, paces, worker.budget, beside
 
         def compiled(band_limit: float) -> Kernel:
-            layout = compile_stage(self.network, runs, stage.paged, shared, band_limit)
+            layout = compile_stage(self.network, runs, paged, shared, band_limit, window)
             return place(compile_program(layout, stage.shape, paces), worker.budget, beside)
 
         if key not in self.known:

@@ -8,6 +8,7 @@ import numpy as np
 from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.stage import PassSchedule
 from bapipe_hls._fpga.units.memories import Counts
+from bapipe_hls._planner.cost_model import RangeTable
 from bapipe_host.board import SLOTS
 
 
@@ -30,6 +31,17 @@ class DramCosts:
     stashed_gradients: Counts  # those that wait for an earlier layer's weight gradient
     pair_margin: float = 1.0  # by how much a stage with two runs has outgrown their sum
     _missed: dict[tuple[PassSchedule, Streams], Counts] = field(default_factory=dict)
+    _shares: dict[object, RangeTable] = field(default_factory=dict)
+
+    def share(
+        self, passes: PassSchedule, streams: Streams, largest_buffer: int, room: float
+    ) -> RangeTable:
+        """What each range takes of so many bytes, by its largest buffer or by all of them."""
+        if (key := (passes, streams, largest_buffer, room)) not in self._shares:
+            largest, whole = self.sizes(passes, streams)
+            shares = np.maximum(largest / largest_buffer, whole / room)
+            self._shares[key] = shares.astype(np.float32)
+        return self._shares[key]
 
     def sizes(self, passes: PassSchedule, streams: Streams) -> Counts:
         """Two tables, in bytes: the largest buffer, and all buffers together."""
@@ -68,3 +80,4 @@ class DramCosts:
         more = missed[:, first, end] + [max(buffers), sum(buffers)] - sizes[:, first, end]
         supersets = missed[:, : first + 1, end:]
         np.maximum(supersets, more[:, None, None], out=supersets)
+        self._shares.clear()

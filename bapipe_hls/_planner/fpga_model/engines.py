@@ -89,7 +89,7 @@ class EngineChoices:
     """
 
     def __init__(self, ways: Sequence[RangeCosts], worker: Worker) -> None:
-        self._ways, self._costs, self._site = ways, ways[-1], worker
+        self.ways, self._costs, self._site = ways, ways[-1], worker
         beat = worker.board.beat_lanes(self._costs.network.widest_beat)
         self.pace = dram_pace(worker, beat)
         self._largest_buffer = largest_buffer_bytes(worker, beat)
@@ -156,7 +156,7 @@ class EngineChoices:
 
     def _by_layer(self, shape: EngineShape) -> Vector:
         """Each layer's cycles, in each way."""
-        return np.concatenate([way.layer_cycles(shape, self.pace) for way in self._ways])
+        return np.concatenate([way.layer_cycles(shape, self.pace) for way in self.ways])
 
     @cached_property
     def _fitting(self) -> Fitting:
@@ -169,7 +169,7 @@ class EngineChoices:
     @cached_property
     def layer_seconds(self) -> Vector:
         """Each layer's time, on the shape that suits that layer best."""
-        running = (way.pass_cycles(x, self.pace).running for way in self._ways for x in self.shapes)
+        running = (way.pass_cycles(x, self.pace).running for way in self.ways for x in self.shapes)
         cycles = [np.full(self._costs.count, np.inf), *(np.diff(x.sum(axis=0)) for x in running)]
         return np.asarray(np.min(cycles, axis=0) / self._site.hertz)
 
@@ -198,7 +198,7 @@ class EngineChoices:
     def dram_share(self, demand: MemoryDemand, passes: PassSchedule) -> RangeTable:
         """The share of DRAM that each range takes. Stages on one bank get equal parts of it."""
         room = self._site.bank_bytes / demand.bank_sharers
-        return self._costs.dram_share(passes, demand.streams, self._largest_buffer, room)
+        return self._costs.dram.share(passes, demand.streams, self._largest_buffer, room)
 
     def overfills_dram(self, demand: MemoryDemand, passes: PassSchedule) -> NDArray[np.bool_]:
         return self.dram_share(demand, passes) > 1
@@ -256,7 +256,7 @@ class EngineChoices:
             size = np.broadcast_shapes(*(np.shape(x) for _, where in runs for x in where))
             return BestEngines._make(np.full(size, x) for x in _NONE)
         recomputes, options = runs[0][0].recomputes, []
-        for way, costs in enumerate(self._ways):
+        for way, costs in enumerate(self.ways):
             terms = self._all_terms(costs, streams, recomputes)
             scale = self._penalties * (1 + _PAGING_PENALTY * way) / self._site.hertz
             scores = reduce(np.add, (costs.cycles(terms, where) * scale for _, where in runs))

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bapipe_hls._fpga.compile import compile_layers
-from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.program import Program, lower
@@ -72,10 +71,11 @@ class RangeCosts:
         pages: bool = False,
         cut_points: Sequence[int] = (),
         held: int = 0,
+        gradient_values: int | None = None,
         like: "RangeCosts | None" = None,
     ) -> None:
         widths = [sum(map(network.tier.floats, cut)) for cut in network.training.cuts]
-        self.network, self.pages = network, pages
+        self.network, self.pages, self.gradient_values = network, pages, gradient_values
         self.cut_points = cut_points or choose_cut_points(widths, MOST_CUT_POINTS)
         self.count = len(self.cut_points) - 1
         # The primitives between each two cut points, in the order in which each pass runs them.
@@ -90,7 +90,8 @@ class RangeCosts:
             name: [(str(number), primitives) for number, primitives in enumerate(part)][::way]
             for (name, way), part in zip(directions.items(), parts, strict=True)
         }
-        compiled = compile_layers(network, sections, _paged_count(network, held) * pages)
+        paged = _paged_count(network, held) * pages
+        compiled = compile_layers(network, sections, paged, gradient_values)
         blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.paging
 
         known = like._passes if like else None
@@ -111,7 +112,6 @@ class RangeCosts:
         )
         self.pair_extras = Counter[str]()  # by how much stages with two runs have been underrated
         self._cycles: dict[tuple[EngineShape, int], PassCycles] = {}
-        self.dram_shares: dict[object, RangeTable] = {}  # to be cleared when `dram` changes
         self._update_cycles: dict[object, float] = {}
 
         # The stash is what a forward pass leaves for the backward pass to read. If that pass is
@@ -127,7 +127,9 @@ class RangeCosts:
         self._peaks = self._largest(chain(*blocks), set(chain(*read_back)))
         self._count_messages()
         self._count_parameters(used[0], state)
-        self.dram = self._dram_costs(used[0], state, read_back, waiting)
+        self.dram: DramCosts = (
+            like.dram if like else self._dram_costs(used[0], state, read_back, waiting)
+        )
 
     def _count_messages(self) -> None:
         """What crosses each cut point, both ways: tensors, floats, and floats that lie in DRAM."""
@@ -209,7 +211,7 @@ class RangeCosts:
     def _on_chip(self, buffer: Buffer) -> bool:
         return buffer.home is Home.ACTIVATION and not self.network.tier.holds(buffer)
 
-    @property
+    @cached_property
     def _update(self) -> list[Primitive]:
         """The primitives that clear and update a pool of `_SAMPLE_POOL` weights."""
         optimizer = self.network.recipe.optimizer
@@ -277,16 +279,6 @@ class RangeCosts:
                     elif b.home is Home.ACTIVATION and b not in stashed:
                         needs["tensors"] += b.size
                 yield tasks, needs + held + Counter(tensors=max(map(passing.__getitem__, tasks)))
-
-    def dram_share(
-        self, passes: PassSchedule, streams: Streams, largest_buffer: int, room: float
-    ) -> RangeTable:
-        """What each range takes of so many bytes, by its largest buffer or by all of them."""
-        if (key := (passes, streams, largest_buffer, room)) not in self.dram_shares:
-            largest, whole = self.dram.sizes(passes, streams)
-            shares = np.maximum(largest / largest_buffer, whole / room)
-            self.dram_shares[key] = shares.astype(np.float32)
-        return self.dram_shares[key]
 
     def paged(self, runs: Iterable[tuple[int, int]]) -> int:
         """`Stage.paged` for a stage with those ranges."""

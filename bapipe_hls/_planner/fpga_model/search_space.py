@@ -34,6 +34,7 @@ _BYTES_FOR_A_BAND_VALUE = 64  # of a region's memory; the rest is for weights
 _BAND_FACTORS = (1, 1 / 4, 1 / 16, 4)  # multiples of the usual band size, in the order of trying
 _LEAN_BAND_FACTORS = (1, 1 / 2, 1 / 4)
 _BANDS_IN_A_WINDOW = 5
+_BYTES_FOR_A_GRADIENT_VALUE, _BANDS_OF_GRADIENTS = 28, 3  # each limits the window for gradients
 _MOST_FULLNESS = 2  # with more weights than this, hardly a stage could keep its own on chip
 _ROOM_FOR_A_SCAN = 0.6  # the share of a region's memory that is left beside its bands and tables
 _WIDEST_TRIED = 2  # word widths, for a model that is large enough to need DRAM
@@ -189,9 +190,9 @@ class FpgaSearchSpace:
         options = NetworkOptions.of(execution.network)
         paging = {False, *(stage.paged > 0 for stage in execution.stages)}
         network = options.compiled(self.graph, self.recipe, execution.samples)
-        return FpgaCostModel(
-            network, paging, held=replace(self, spill=Spill.WEIGHTS)._held(network)
-        )
+        paged = replace(self, spill=Spill.WEIGHTS)
+        windows = paged._windows(network) if execution.stages[0].gradient_values else {}
+        return FpgaCostModel(network, paging, held=paged._held(network), windows=windows)
 
     def cost_models_from(
         self, first: NetworkOptions, pages: bool, samples: int, cut_points: Sequence[int]
@@ -223,7 +224,21 @@ class FpgaSearchSpace:
         may_page = self.spill is Spill.WEIGHTS
         is_hopeless = self._fullness > min(len(self.cluster.workers), _MOST_FULLNESS)
         paging = {may_page, may_page and is_hopeless}
-        return FpgaCostModel(network, paging, held=self._held(network))
+        return FpgaCostModel(network, paging, (), self._held(network), self._windows(network))
+
+    def _windows(self, network: Network) -> dict[object, int]:
+        """Where weights can make room, each kind of worker sums as much of a gradient at once as
+        suits its memory. Sizes are rounded down, so that like regions have the same."""
+        tier = network.tier
+        if self.spill is not Spill.WEIGHTS or tier.is_lean or not tier.band_values:
+            return {}
+
+        def window(worker: Worker) -> int:
+            most = capacity_bytes(worker.budget) // _BYTES_FOR_A_GRADIENT_VALUE
+            half = 1 << most.bit_length() - 2
+            return min(most // half * half, _BANDS_OF_GRADIENTS * (tier.band_values or 0))
+
+        return {worker.kind: window(worker) for worker in self.cluster.workers}
 
     def _held(self, network: Network) -> int:
         """How many of its weights the largest scan could hold on chip."""

@@ -33,7 +33,7 @@ _FIRST_POOL, _ASSUMED_POOL = (2**27,), "The CMA pool is assumed"
 
 
 def migrated(record: PlanRecord) -> PlanRecord:
-    if record.version > 1:  # versions 3 and 4 only added keys
+    if record.version > 1:  # versions 3 to 5 only added keys
         return record
     own = list(map(device_from, record.devices))
     built_in = kinds_in(record.cluster) - {device.name for device in own}

@@ -10,7 +10,7 @@ from bapipe_hls._cluster.tables import Mhz, Rate, Table
 from bapipe_hls._fpga.shape import ADDER_KINDS
 from bapipe_hls._planner.gpu_model.measured import MOST_RUNS, Measurement
 
-VERSION = 4
+VERSION = 5
 MOST_WORKERS = 4096  # this version of the format allows 1,024 boards of four regions
 _Width = Annotated[int, Field(gt=0, le=1 << 16)]  # far more than any chip holds
 
@@ -30,6 +30,7 @@ class StageRecord(Table):
     vector_folds: Annotated[int, Field(ge=1, le=2)] = 1
     function_lanes: _Width = 1
     paged: NonNegativeInt = 0
+    gradient_values: PositiveInt | None = None
     recomputes: bool = False
     micro_batches: PositiveInt | None = None  # a replica's share
     layers: Annotated[list[str], Field(min_length=1)]

@@ -106,6 +106,7 @@ def _stage_record(stage: Stage, names: Sequence[str]) -> StageRecord:
         vector_folds=engine.vector_folds if engine else 1,
         function_lanes=engine.function_lanes if engine else 1,
         paged=stage.paged,
+        gradient_values=stage.gradient_values,
         recomputes=stage.recomputes,
         micro_batches=stage.share or None,
         layers=list(layers),
@@ -262,7 +263,11 @@ def _stages(
         if recomputes == ("never" if stage.recomputes else "always"):
             raise InputError(f"Under {record.schedule}, a stage {recomputes} recomputes.")
         engine = _engine(record, index, worker.board, recipe) if cluster.has_fpgas else None
-        stages.append(Stage(worker, layers, engine, stage.recomputes, share, stage.paged))
+        stages.append(
+            Stage(
+                worker, layers, engine, stage.recomputes, share, stage.paged, stage.gradient_values
+            )
+        )
     return stages
 
 
