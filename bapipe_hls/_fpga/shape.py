@@ -104,9 +104,10 @@ class EngineShape:
 
     def banks(self, memory: str) -> int:
         """Enough for the widest unit that uses the memory, rounded up to a power of two."""
+        feed = 0 if self.number_format.shares_exponents else self.rows  # float weights are state
         widest = {
             "tensors": max(self.rows, self.columns, self.vector_lanes),
-            "state": max(self.rows, self.columns, self.vector_lanes),
+            "state": max(feed, self.columns, self.vector_lanes),
             "weights": max(self.rows, self.columns),
             "partials": max(self.columns, self.vector_lanes),
         }[memory]

@@ -49,8 +49,8 @@ def test_on_fpgas_the_estimates_stay_within_their_bounds(options, lenet):
             assert sizes[memory][where] <= program.sizes[memory]
         assert sizes["tensors"][where] <= 1.1 * program.sizes["tensors"] + 512
         streams = any(program.layout.streams)
-        cycles = costs.cycles(
-            costs.terms(stage.shape, program.paces.dram, streams, stage.recomputes), where
+        cycles = costs.time.cycles(
+            costs.time.terms(stage.shape, program.paces.dram, streams, stage.recomputes), where
         )
         error = 0.25 if costs.features.uses_dram else 0.1
         assert 4 * cycles == pytest.approx(program.step_cycles(4), rel=error)

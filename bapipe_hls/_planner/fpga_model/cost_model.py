@@ -56,7 +56,8 @@ class FpgaCostModel:
         self.network = network
         ways = [(pages, n) for pages in sorted(paging) for n in sorted({held * pages, 0})[::-1]]
         self._windows, self._ways = windows, list[RangeCosts]()
-        for window, (pages, count) in product(sorted({*windows.values()})[::-1] or [None], ways):
+        sizes: Sequence[int | None] = sorted({*windows.values()}, reverse=True)
+        for window, (pages, count) in product(sizes or [None], ways):
             like = next(iter(self._ways), None)
             self._ways.append(RangeCosts(network, pages, cut_points, count, window, like))
         self._costs = self._ways[-1]  # which needs the least memory
@@ -132,7 +133,7 @@ class FpgaCostModel:
         if np.isinf(best.seconds[where]):
             return None
         shape, again = options.shapes[best.shape[where]], bool(best.recomputes[where])
-        way = options.ways[best.way[where]]
+        way = options.ways[int(best.way[where])]
         stage = Stage(
             worker, self._layers(runs), shape, again, 0, way.paged(runs), way.gradient_values
         )
@@ -154,8 +155,8 @@ class FpgaCostModel:
             self.network,
         )
         pace = self._options(worker).pace
-        passes = costs.pass_cycles(shape, pace).between(first, end)
-        ends = costs.transfers(shape, pace, worker.may_stream)
+        passes = costs.time.pass_cycles(shape, pace).between(first, end)
+        ends = costs.time.transfers(shape, pace, worker.may_stream)
         forward, backward, weights = (passes / worker.hertz).tolist()
         messages = float(ends[first] + ends[end]) / 2 / worker.hertz
         times = StageTimes(
@@ -163,7 +164,7 @@ class FpgaCostModel:
             backward + messages + weights * (not demand.splits_backward),
             weights * demand.splits_backward,
             forward * stage.recomputes,
-            update=costs.update_cycles(shape, pace, (first, end)) / worker.hertz,
+            update=costs.time.update_cycles(shape, pace, (first, end)) / worker.hertz,
         )
         is_first = self.cut_points[first] == stage.runs[0].start
         times = with_launches(times, worker, is_first, demand.splits_backward)

@@ -18,7 +18,8 @@ from bapipe_hls._planner.cost_model import Ends, MemoryDemand, RangeTable, Vecto
 from bapipe_hls._planner.execution import Stage
 from bapipe_hls._planner.fpga_model.fitting import Fitting
 from bapipe_hls._planner.fpga_model.ports import dram_pace, largest_buffer_bytes
-from bapipe_hls._planner.fpga_model.range_costs import CycleTerms, RangeCosts
+from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
+from bapipe_hls._planner.fpga_model.range_cycles import CycleTerms
 from bapipe_hls._planner.fpga_model.shapes import (
     fitted,
     memory_form,
@@ -156,7 +157,7 @@ class EngineChoices:
 
     def _by_layer(self, shape: EngineShape) -> Vector:
         """Each layer's cycles, in each way."""
-        return np.concatenate([way.layer_cycles(shape, self.pace) for way in self.ways])
+        return np.concatenate([way.time.layer_cycles(shape, self.pace) for way in self.ways])
 
     @cached_property
     def _fitting(self) -> Fitting:
@@ -169,7 +170,9 @@ class EngineChoices:
     @cached_property
     def layer_seconds(self) -> Vector:
         """Each layer's time, on the shape that suits that layer best."""
-        running = (way.pass_cycles(x, self.pace).running for way in self.ways for x in self.shapes)
+        running = (
+            way.time.pass_cycles(x, self.pace).running for way in self.ways for x in self.shapes
+        )
         cycles = [np.full(self._costs.count, np.inf), *(np.diff(x.sum(axis=0)) for x in running)]
         return np.asarray(np.min(cycles, axis=0) / self._site.hertz)
 
@@ -259,7 +262,7 @@ class EngineChoices:
         for way, costs in enumerate(self.ways):
             terms = self._all_terms(costs, streams, recomputes)
             scale = self._penalties * (1 + _PAGING_PENALTY * way) / self._site.hertz
-            scores = reduce(np.add, (costs.cycles(terms, where) * scale for _, where in runs))
+            scores = reduce(np.add, (costs.time.cycles(terms, where) * scale for _, where in runs))
             needs = costs.needs(*runs)
             if is_endless:
                 scores[self._fitting.spare_luts(needs.parts) < 0] = np.inf
@@ -285,7 +288,7 @@ class EngineChoices:
     def _all_terms(self, costs: RangeCosts, streams: bool, recomputes: bool) -> CycleTerms:
         """With a last axis for the shapes."""
         if (key := (costs, streams, recomputes)) not in self._terms:
-            each = [costs.terms(x, self.pace, streams, recomputes) for x in self.shapes]
+            each = [costs.time.terms(x, self.pace, streams, recomputes) for x in self.shapes]
             self._terms[key] = CycleTerms(*(np.stack(x, axis=-1) for x in zip(*each, strict=True)))
         return self._terms[key]
 

@@ -65,21 +65,30 @@ def band_floats(bursts: Sequence[Burst], tier: DramTier) -> int:
 
 
 def _part_movers(phase: Phase, part: Sequence[Task], tier: DramTier) -> Iterator[int]:
-    """If those tasks had a phase to themselves: its fetches, their floats, and then its spills'."""
+    """If those tasks had a phase to themselves: its fetches and their floats, the same for its
+    spills, and the floats of those with what it sends to the other part."""
     fetches = {x.on_chip: x for x in phase.fetches}
     spills = {x.band.buffer: x for x in phase.spills}
-    fetched, spilled = dict[Buffer, Burst](), dict[Buffer, Burst]()
+    fetched, spilled, sent = (dict[Buffer, Burst]() for _ in range(3))
+    made: dict[Buffer, Burst] = {}
     for task in phase.tasks:
         if task in part:
             sources = (fetches[x.buffer] for x in task.primitive.inputs if x.buffer in fetches)
             fetched |= {x.band.buffer: x for x in sources}
             fetches.pop(task.primitive.out.buffer, None)
+            if task.written:
+                made[task.written.on_chip] = task.written
             if task.written and (buffer := task.written.band.buffer) in spills:
                 spilled[buffer] = spills[buffer]
-        elif task.written:  # the other part's result then comes through DRAM
-            fetches[task.written.on_chip] = task.written
+        else:
+            taken = (made[x.buffer] for x in task.primitive.inputs if x.buffer in made)
+            sent |= {x.band.buffer: x for x in taken}
+            if task.written:  # the other part's result then comes through DRAM
+                fetches[task.written.on_chip] = task.written
+                made.pop(task.written.on_chip, None)
     for bursts in (list(fetched.values()), list(spilled.values())):
         yield from (len(bursts), band_floats(bursts, tier))
+    yield band_floats(list((sent | spilled).values()), tier)
 
 
 class PassCycles(NamedTuple):
@@ -136,7 +145,9 @@ class PassCosts:
         self.examples = [task for _, task in examples.values()]
         self._forms, self._phases, self._owners = np.array(tasks, np.int64).reshape(-1, 3).T
         self._sizes = np.array(phases, np.int64).reshape(-1, 6).T
-        self._places, *self._part_sizes = np.array(parts, np.int64).reshape(-1, 7).T
+        self._places, *self._part_sizes, self._part_output = (
+            np.array(parts, np.int64).reshape(-1, 8).T
+        )
         self._parts, self._members = np.array(members, np.int64).reshape(-1, 2).T
         self._by_form: dict[object, Counts] = {}
         # For each form of task, its cycles on each unit.
@@ -151,6 +162,23 @@ class PassCosts:
         pairs = zip(self._forms.tolist(), (self._owners % layers).tolist(), strict=True)
         for form, layer in dict.fromkeys(pairs):
             found[layer].append(self.examples[form])
+        return found
+
+    def bands_at_cuts(self) -> dict[str, Counts]:
+        """For each band memory, the floats that the parts of a phase need if a cut parts it: a
+        table for the layers before each cut point, and one for those after it.
+
+        A part that would need more than any whole phase does is not fused that far.
+        """
+        passes, layers = self._shape
+        found = {}
+        for name, parts, whole in (
+            ("fetched", self._part_sizes[3], self._sizes[3]),
+            ("spilled", self._part_output, self._sizes[5]),
+        ):
+            table = np.zeros(2 * passes * (layers + 1), np.int64)
+            np.maximum.at(table, self._places, np.minimum(parts, whole.max(initial=0)))
+            found[name] = table.reshape(2, passes, -1).max(axis=1)
         return found
 
     def _running(self, by_task: RangeTable | Counts) -> RangeTable:

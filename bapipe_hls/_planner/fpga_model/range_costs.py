@@ -1,17 +1,16 @@
 """Quick estimates, for the search, of what every range of layers would cost as a stage.
 
 The network is compiled once, as if it were a single stage, and each figure is added up over the
-layers of a range. Cycles come from the same formulas as a kernel's own, but messages and cuts
-through a fused phase are only approximate. Weights, their state and DRAM are lower bounds.
-Activations on chip are close, and may be a little too high. `tighten` raises the sizes when a
-compiled stage turns out to need more.
+layers of a range. Weights, their state and DRAM are lower bounds. Activations on chip are close,
+and may be a little too high. `tighten` raises the sizes when a compiled stage turns out to need
+more.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,46 +18,32 @@ from bapipe_hls._fpga.compile import compile_layers
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.program import Program, lower
-from bapipe_hls._fpga.shape import EngineShape, depths_of, features_for
+from bapipe_hls._fpga.shape import EngineShape, features_for
 from bapipe_hls._fpga.stage import PassSchedule
 from bapipe_hls._fpga.state import State, choose_paging, place_state
 from bapipe_hls._fpga.tasks import Block, Task
-from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import Counts, TableLengths, table_blocks
-from bapipe_hls._fpga.units.movers import FULL_PACE, burst_cycles
 from bapipe_hls._fpga.widths import widths_of
-from bapipe_hls._ir.primitive import Primitive, buffers_of, copy
+from bapipe_hls._ir.primitive import Primitive, buffers_of
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.cost_model import (
-    Ends,
-    RangeTable,
     choose_cut_points,
     copies_per_weight,
     over_ranges,
 )
 from bapipe_hls._planner.fpga_model.dram_costs import DramCosts
 from bapipe_hls._planner.fpga_model.fitting import Needs, OptionalParts
-from bapipe_hls._planner.fpga_model.pass_costs import PassCosts, PassCycles, band_floats
-from bapipe_hls._recipe.registry import OPTIMIZERS
+from bapipe_hls._planner.fpga_model.pass_costs import PassCosts, band_floats
+from bapipe_hls._planner.fpga_model.range_cycles import RangeCycles, sample_update
 
 MOST_CUT_POINTS = 256  # the tables grow with the square of their number
-_SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it
 # About the rows that the update, loading and storing add to each table, if state lies in DRAM.
 _ROWS_FOR_STATE = (800, 40, 40, 30)
 _ByLayer = Sequence[Sequence[Buffer]]
 
 
-class CycleTerms(NamedTuple):
-    """What a range's cycles on an engine are the sum of. Engines may be stacked on a last axis."""
-
-    at_first: RangeTable  # by its first cut point
-    at_end: RangeTable
-    per_weight: RangeTable
-    per_weight_in_dram: RangeTable
-
-
 class RangeCosts:
-    """Cycles and on-chip memory. Sizes count floats, unless a name says otherwise.
+    """On-chip memory, beside `time` and `dram`. Sizes count floats, unless a name says otherwise.
 
     If it `pages`, every weight in DRAM is fetched when it is needed, and has no copy that stays on
     chip. But the largest scans hold `held` of their weights for all their steps.
@@ -97,22 +82,21 @@ class RangeCosts:
         known = like._passes if like else None
         self._passes: PassCosts = PassCosts(blocks, self.count, network.tier, known)
         self.tasks = sum(len(block.tasks) for block in chain(*blocks))
-        primitives = [*(task.primitive for task in self._passes.examples), *self._update]
+        update = sample_update(network)
+        primitives = [*(task.primitive for task in self._passes.examples), *update]
         # The tables' lengths and the cursors' widths hardly depend on the engine, so any will do.
         lanes = network.lanes
         shape = EngineShape(network.recipe.number_format, lanes, lanes, lanes, lanes, 1)
         self._instructions = [lower(task, shape) for task in self._passes.examples]
-        bits = widths_of([*self._instructions, *(lower(Task("", p), shape) for p in self._update)])
+        bits = widths_of([*self._instructions, *(lower(Task("", p), shape) for p in update)])
         features = features_for(primitives, network.tier.band_values is not None)
         self.features = features._replace(widths=bits)
-        update, uses_dram = self._update, self.features.uses_dram
+        uses_dram = self.features.uses_dram
         by_layer = ([task.primitive for task in own] for own in self._passes.examples_by_layer)
         self.parts = OptionalParts(
             self.features, (features_for([*own, *update], uses_dram) for own in by_layer)
         )
         self.pair_extras = Counter[str]()  # by how much stages with two runs have been underrated
-        self._cycles: dict[tuple[EngineShape, int], PassCycles] = {}
-        self._update_cycles: dict[object, float] = {}
 
         # The stash is what a forward pass leaves for the backward pass to read. If that pass is
         # split, the inputs of its second half must wait too.
@@ -125,24 +109,16 @@ class RangeCosts:
         self._stash = self._union(read_back, self._on_chip)
         self._split_stash = self._union(waiting, self._on_chip)
         self._peaks = self._largest(chain(*blocks), set(chain(*read_back)))
-        self._count_messages()
+        for name, (before, after) in self._passes.bands_at_cuts().items():
+            self._peaks[name] = reduce(np.maximum, (self._peaks[name], after[:, None], before))
+        inputs = (filter(self._on_chip, network.training.cuts[i]) for i in self.cut_points)
+        self._inputs = np.array([sum(b.size for b in cut) for cut in inputs])
         self._count_parameters(used[0], state)
+        trained = self.trained, self._trained_in_dram
+        self.time = RangeCycles(network, self.cut_points, self._passes, self.features, *trained)
         self.dram: DramCosts = (
             like.dram if like else self._dram_costs(used[0], state, read_back, waiting)
         )
-
-    def _count_messages(self) -> None:
-        """What crosses each cut point, both ways: tensors, floats, and floats that lie in DRAM."""
-        network, floats = self.network, self.network.tier.floats
-        inputs = [network.training.cuts[i] for i in self.cut_points]
-        both = [[*network.training.cuts[i], *network.gradient_cuts[i]] for i in self.cut_points]
-        self._inputs = np.array([sum(b.size for b in cut if self._on_chip(b)) for cut in inputs])
-        self._crossing = np.array(
-            [
-                (len(x), sum(map(floats, x)), sum(map(floats, filter(network.tier.holds, x))))
-                for x in both
-            ]
-        ).T
 
     def _count_parameters(self, used: _ByLayer, state: State) -> None:
         paging, copies = self._pager, copies_per_weight(self.network.recipe)
@@ -156,7 +132,9 @@ class RangeCosts:
         )
         if self.network.tier.is_lean:  # all moments lie in DRAM
             copies = 2
-        self._state = held + (self.trained - self._trained_in_dram) * (copies - 1)
+        # Training reads only the pending copy of a running statistic.
+        running = self._union(used, lambda b: b.home is Home.PENDING)
+        self._state = held + running + (self.trained - self._trained_in_dram) * (copies - 1)
         self._weights = self._union(
             used, lambda b: paging.is_packed(b) and (b in state.on_chip or b in paging.resident)
         )
@@ -211,15 +189,6 @@ class RangeCosts:
     def _on_chip(self, buffer: Buffer) -> bool:
         return buffer.home is Home.ACTIVATION and not self.network.tier.holds(buffer)
 
-    @cached_property
-    def _update(self) -> list[Primitive]:
-        """The primitives that clear and update a pool of `_SAMPLE_POOL` weights."""
-        optimizer = self.network.recipe.optimizer
-        count = len(OPTIMIZERS[optimizer].moments)
-        weights, pool, *moments = (Buffer(_SAMPLE_POOL) for _ in range(2 + count))
-        steps = OPTIMIZERS[optimizer].update(weights, pool, moments, Buffer(self.network.lanes))
-        return [copy("zero", pool, None), *steps]
-
     def _union(
         self,
         by_layer: _ByLayer,
@@ -270,6 +239,10 @@ class RangeCosts:
                 ),
             )
             passing = _passing(phase.tasks)
+            if block.steps == 1 and phase.counts != (1, 1):  # its sums last for all its bands
+                own = buffers_of(task.primitive for task in phase.tasks)
+                sums = sum(b.size for b in own if b.home is Home.ACTIVATION and b not in stashed)
+                yield phase.tasks, Counter(tensors=sums + max(passing.values()))
             for tasks in [phase.tasks] if block.steps > 1 else ([task] for task in phase.tasks):
                 needs = Counter[str]()
                 for b in buffers_of(task.primitive for task in tasks):
@@ -393,77 +366,6 @@ class RangeCosts:
         return table_blocks(
             TableLengths(entries, phases, fetches, spills, 3 * self.network.micro_batches)
         )
-
-    def pass_cycles(self, shape: EngineShape, pace: int) -> PassCycles:
-        """Of three passes: forward, backward and weight gradients. `pace` is the DRAM bank's."""
-        if (shape, pace) not in self._cycles:
-            self._cycles[shape, pace] = self._passes.cycles(shape, self.features, pace)
-        return self._cycles[shape, pace]
-
-    def layer_cycles(self, shape: EngineShape, pace: int) -> RangeTable:
-        """For each layer, all the passes of a micro-batch and its share of the update."""
-        each, in_dram = np.array(self._update_rates(shape, pace)) / self.network.micro_batches
-        update = self.trained.diagonal(1) * each + self._trained_in_dram.diagonal(1) * in_dram
-        return np.asarray(np.diff(self.pass_cycles(shape, pace).running.sum(axis=0)) + update)
-
-    def update_cycles(self, shape: EngineShape, pace: int, where: tuple[int, int]) -> float:
-        """The cycles to clear and update the weights of a range."""
-        each, in_dram = self._update_rates(shape, pace)
-        return float(self.trained[where] * each + self._trained_in_dram[where] * in_dram)
-
-    def _update_rates(self, shape: EngineShape, pace: int) -> tuple[float, float]:
-        """Those cycles for one weight, and what they grow by if it lies in DRAM."""
-        vector = shape.vector_lanes, shape.vector_folds, shape.function_lanes
-        if (unit := (*vector, shape.reuse.vector, shape.clock)) not in self._update_cycles:
-            steps = (lower(Task("", p), shape) for p in self._update)
-            cycles = sum(
-                instruction_cycles(x, shape, depths_of(shape, self.features)) for x in steps
-            )
-            self._update_cycles[unit] = cycles / _SAMPLE_POOL
-        # A master is copied to the tensors, and the array then reads it twice to pack it.
-        packing = (
-            shape.vector_folds / shape.vector_lanes + 2 * (1 + 1 / shape.lanes) / shape.columns
-        )
-        each = self._update_cycles[unit] + packing * shape.number_format.shares_exponents
-        # From DRAM, each pool is read and written; gradients are cleared, and weights read again.
-        copies, bank = copies_per_weight(self.network.recipe), pace / FULL_PACE
-        port = 1 / shape.fetch_ports(self.features)
-        beats = max((2 * copies - 1) * bank, copies * port, copies - 1)
-        beats += max(bank, 1) + max(2 * bank, port)
-        return each, max(beats / shape.beat_lanes - each, 0)
-
-    def terms(self, shape: EngineShape, pace: int, streams: bool, recomputes: bool) -> CycleTerms:
-        ends = self.transfers(shape, pace, streams)
-        passes, before, after = (
-            x.sum(axis=0) + recomputes * x[0] for x in self.pass_cycles(shape, pace)
-        )
-        rates = np.array(self._update_rates(shape, pace)) / self.network.micro_batches
-        return CycleTerms(ends + after - passes, ends + before + passes, *rates)
-
-    def cycles(self, terms: CycleTerms, where: Ends | None = None) -> RangeTable:
-        """The cycles of one micro-batch, with its messages and its share of the update.
-
-        They are for every range, or for those at `where`.
-        """
-        first, end = where or np.ogrid[: self.count + 1, : self.count + 1]
-        update = np.multiply.outer(self.trained[where or ()], terms.per_weight)
-        update += np.multiply.outer(self._trained_in_dram[where or ()], terms.per_weight_in_dram)
-        return np.asarray(terms.at_first[first] + terms.at_end[end] + update)
-
-    def transfers(self, shape: EngineShape, pace: int, streams: bool) -> RangeTable:
-        """For each cut point, about the cycles that a stage on either side spends on its messages.
-
-        A large tensor from a stream is read where it lands, so only sending it takes time. One from
-        the host is first copied within DRAM.
-        """
-        tensors, floats, in_dram = self._crossing
-        trips = np.full(len(in_dram), -0.5 if streams else 0.5)
-        trips[0] = 1
-        moving = (floats + in_dram * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
-        # The engine's copy of the first chunk has nothing to hide behind.
-        moving += np.minimum(floats - in_dram, tensors * band_room(self.network)) / shape.lanes
-        depths = depths_of(shape, self.features)
-        return np.asarray(moving + tensors * (burst_cycles(0, depths, True) + depths.vector_cycles))
 
 
 def _paged_count(network: Network, held: int) -> int:
