@@ -181,9 +181,11 @@ def cut_into_bands(network: Network) -> Network:
     tier = network.tier
     if tier.band_values is None:
         return network
-    count, room = len(network.graph.layers), tier.band_values
-    both = _banded((*network.training.layers, *network.backward[::-1]), network, room)
-    prediction = _banded(network.prediction.layers, network, room)
+    count = len(network.graph.layers)
+    both = _banded((*network.training.layers, *network.backward[::-1]), network, _FEWEST_WORDS)
+    # Without BatchNorm's sums, prediction might take larger bands, and so set the memories' sizes.
+    words = 1 if network.trains_batchnorm else _FEWEST_WORDS
+    prediction = _banded(network.prediction.layers, network, words)
     pinned = tier.pinned.union(p.out.buffer for x in (*both, *prediction) for p in x if p.resumes)
     return replace(
         network,
@@ -194,12 +196,12 @@ def cut_into_bands(network: Network) -> Network:
     )
 
 
-def _banded(layers: ByLayer, network: Network, room: int) -> ByLayer:
-    tier, lanes = network.tier, network.lanes
+def _banded(layers: ByLayer, network: Network, fewest_words: int) -> ByLayer:
+    tier, lanes, room = network.tier, network.lanes, network.tier.band_values or 0
     choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
     in_order, cuts = [choice for layer in choices for choice in layer], dict[_Choice, _Cut]()
     for members in _chains(in_order):
-        cuts |= _together(members, room, network)
+        cuts |= _together(members, room, fewest_words * lanes, network)
     cut = {x: x.cut(*own) for x, own in (cuts | _like_their_readers(in_order, cuts)).items()}
 
     def pieces(choice: _Choice) -> list[Primitive]:
@@ -278,9 +280,11 @@ def _like_their_readers(
     return found
 
 
-def _together(members: Sequence[_Choice], room: int, network: Network) -> dict[_Choice, _Cut]:
+def _together(
+    members: Sequence[_Choice], room: int, fewest_rows: int, network: Network
+) -> dict[_Choice, _Cut]:
     """Cuts a chain into equal bands if it can. It leaves out the primitives that have no bands."""
-    tier, fewest_rows = network.tier, _FEWEST_WORDS * network.lanes
+    tier = network.tier
     products = [x for x in members if x.primitive.op is Op.PRODUCT]
     # In a lean tier one window serves all layers, so small weights leave no room.
     if not tier.is_lean and all(tier.bf16.isdisjoint(x.buffers_in_dram) for x in members):

@@ -7,9 +7,10 @@ Where a window reads beyond a band, the maps that feed it compute that halo too.
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, takewhile
+from operator import itemgetter
 
-from bapipe_hls._fpga.stage import LAYER_ROUTINES, StageCode
+from bapipe_hls._fpga.stage import LAYER_ROUTINES, StageCode, kind_of
 from bapipe_hls._fpga.tasks import (
     Band,
     Block,
@@ -75,7 +76,17 @@ def _with_relu(first: Task, second: Task, uses: Counter[Buffer]) -> Task | None:
 def _with_fused_bands(stage: StageCode, name: str) -> Iterator[Block]:
     uses = _use_counts(stage, name) if stage.routines[name].run else None
     for block in stage.blocks[name]:
-        yield from fused_blocks(stage, block, uses)
+        is_longer = kind_of(name) == "predict" and stage.network.trains_batchnorm
+        for part in _by_product(block) if is_longer and block.steps == 1 else [block]:
+            yield from fused_blocks(stage, part, uses)
+
+
+def _by_product(block: Block) -> Iterator[Block]:
+    """In training, BatchNorm's sums end a phase after each product. Without such ends, prediction
+    would pass more bands along at once, and so set the size of the memory for them."""
+    products = accumulate(phase.tasks[0].primitive.op is Op.PRODUCT for phase in block.phases)
+    for _, own in groupby(zip(products, block.phases, strict=True), itemgetter(0)):
+        yield Block(tuple(phase for _, phase in own))
 
 
 def fused_blocks(
