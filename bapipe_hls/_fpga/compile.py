@@ -8,7 +8,7 @@ cuts of one network and many engines for one stage.
 """
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from bapipe_hls._fpga.layout import Layout
@@ -30,14 +30,15 @@ from bapipe_hls._fpga.passes.pointwise import flatten_products
 from bapipe_hls._fpga.passes.recomputation import recompute_cheap_results
 from bapipe_hls._fpga.passes.reductions import split_reductions
 from bapipe_hls._fpga.passes.rows import band_rows
-from bapipe_hls._fpga.passes.selection import select_layers, select_stage
+from bapipe_hls._fpga.passes.selection import select_stage
 from bapipe_hls._fpga.passes.steps import keep_steps_on_chip
 from bapipe_hls._fpga.passes.tables import index_tables
 from bapipe_hls._fpga.passes.transfers import add_transfers
 from bapipe_hls._fpga.passes.windows import fit_windows
 from bapipe_hls._fpga.program import Program, lower_stage
 from bapipe_hls._fpga.shape import EngineShape
-from bapipe_hls._fpga.stage import Run, Section, StageCode
+from bapipe_hls._fpga.stage import Run, StageCode
+from bapipe_hls._fpga.tasks import Block
 from bapipe_hls._fpga.units.movers import Paces
 from bapipe_hls._graph.graph import Graph
 from bapipe_hls._ir.views import Buffer
@@ -141,15 +142,10 @@ def compile_program(layout: Layout, shape: EngineShape, paces: Paces) -> Program
     return lower_stage(layout, shape, paces)
 
 
-def compile_layers(
-    network: Network,
-    sections: Mapping[str, Sequence[Section]],
-    paged: int,
-    gradient_values: int | None,
-) -> StageCode:
-    """For the search's estimates: these routines' phases, without messages or addresses."""
-    stage = select_layers(network, sections, paged)
-    return _run_stage_passes(replace(stage, gradient_values=gradient_values))
+def compile_routine(stage: StageCode, name: str) -> tuple[Block, ...]:
+    """For the search's estimates: one routine's phases, of a stage from `select_layers`."""
+    alone = replace(stage, blocks={**dict.fromkeys(stage.blocks, ()), name: stage.blocks[name]})
+    return _run_stage_passes(alone).blocks[name]
 
 
 def _run_stage_passes(stage: StageCode) -> StageCode:

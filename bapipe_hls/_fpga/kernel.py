@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
+
+import numpy as np
 
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.units.engine import logic_of
@@ -10,8 +13,9 @@ from bapipe_hls._fpga.units.memories import (
     BANDS,
     MemoryKinds,
     bank_pieces,
+    fixed_blocks,
     geometry,
-    placements,
+    memory_options,
     table_blocks,
 )
 from bapipe_hls._resources import Resources
@@ -62,14 +66,15 @@ def place(
     With `sizes`, the resources are what they would be if the memories had to hold that much.
     """
     dsp, lut = logic_of(program.shape, program.features)
-    dsp, lut, roms = (
-        dsp + beside.dsp,
-        lut + beside.lut,
-        table_blocks(program.tables) + beside.bram18,
-    )
-    options = placements(program.shape, sizes or program.sizes, roms, program.features)
-    kernels = [
-        Kernel(program, kinds, Resources(dsp, lut + int(x.lut), int(x.bram18), int(x.uram)), beside)
-        for kinds, x in options
-    ]
+    shape, features = program.shape, program.features
+    fixed = int(table_blocks(program.tables)) + fixed_blocks(shape, features) + beside.bram18
+    options = {
+        x: memory_options(shape, x, n, features) for x, n in (sizes or program.sizes).items()
+    }
+    kernels = []
+    for choice in product(*options.values()):
+        kinds = dict(zip(options, choice, strict=True))
+        bram, uram, luts = np.sum([options[x][kind] for x, kind in kinds.items()], 0).tolist()
+        used = Resources(dsp + beside.dsp, lut + beside.lut + luts, fixed + bram, uram)
+        kernels.append(Kernel(program, kinds, used, beside))
     return min(kernels, key=lambda k: sorted(k.resources.shares(budget).values(), reverse=True))

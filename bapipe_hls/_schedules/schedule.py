@@ -32,8 +32,8 @@ class Schedule(NamedTuple):
     streams: bool = False  # results leave while they are computed
     splits_backward: bool = False  # the weights' gradients have a pass of their own
     # Fits all stages' orders to the times of the runs of layers, given the number of micro-batches.
-    # The result may need no more memory than `holds` allows.
-    adapted: Callable[[Sequence[StageTimes], int], ActionLists] | None = None
+    # The last argument asks it to hurry. The result may need no more memory than `holds` allows.
+    adapted: Callable[[Sequence[StageTimes], int, bool], ActionLists] | None = None
     # `holds(stage, stages, run)` is the most micro-batches that `order` ever has in flight. It is
     # optional, and spares the search of a large cluster from listing every order to count them.
     holds: Callable[[int, int, int], float] | None = None
@@ -41,10 +41,16 @@ class Schedule(NamedTuple):
     path: Callable[[int], Sequence[int]] = range
 
     def step(
-        self, placement: Placement, recomputes: Sequence[bool], times: RunTimes
+        self,
+        placement: Placement,
+        recomputes: Sequence[bool],
+        times: RunTimes,
+        hurries: bool = False,
     ) -> tuple[float, int]:
         """The `step_length` of its lists for these times."""
-        return step_length(self.action_lists(placement, recomputes, times), times, self.streams)
+        return step_length(
+            self.action_lists(placement, recomputes, times, hurries), times, self.streams
+        )
 
     @property
     def runs_in_a_stage(self) -> int:
@@ -72,7 +78,11 @@ class Schedule(NamedTuple):
         return {run: most_in_flight(x for x in passes if x.run == run) for run in runs}
 
     def action_lists(
-        self, placement: Placement, recomputes: Sequence[bool], times: RunTimes = ()
+        self,
+        placement: Placement,
+        recomputes: Sequence[bool],
+        times: RunTimes = (),
+        hurries: bool = False,
     ) -> list[Sequence[Action]]:
         """A whole step for every stage. `recomputes` says which stages recompute.
 
@@ -82,7 +92,7 @@ class Schedule(NamedTuple):
         lists = list(_lists(self, placement, tuple(recomputes)))
         for pipeline in set(placement.pipelines) if times and self.adapted else ():
             if self.adapted and (own := _times_within(pipeline, placement, times)):
-                orders = self.adapted(own, len(pipeline.micro_batches))
+                orders = self.adapted(own, len(pipeline.micro_batches), hurries)
                 for stage, order in zip(pipeline.stages, orders, strict=True):
                     lists[stage] = _whole_step(_placed(order, placement, stage), placement, stage)
         is_changed = times and self.adapted and placement.has_shared_stages

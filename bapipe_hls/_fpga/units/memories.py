@@ -4,8 +4,7 @@ The functions that count blocks also take arrays of sizes, so that the planner's
 every range of layers at once.
 """
 
-from collections.abc import Iterator, Mapping
-from itertools import product
+from collections.abc import Callable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -67,12 +66,6 @@ def geometry(shape: EngineShape, memory: str, features: EngineFeatures) -> Geome
         banks = 2 * shape.banks("tensors") if features.uses_dram else 2
         return Geometry(banks, shape.lanes // 2, 16 * shape.lanes, copies=2)
     return Geometry(shape.banks(memory), shape.lanes, shape.word_bits(memory))
-
-
-class Blocks(NamedTuple):
-    bram18: Counts
-    uram: Counts
-    lut: Counts  # for the multiplexers and registers between a bank's pieces
 
 
 def capacity_bytes(blocks: Resources) -> int:
@@ -172,29 +165,29 @@ def table_blocks(tables: TableLengths[_Size]) -> Counts:
     )
 
 
-def placements(
-    shape: EngineShape, sizes: Mapping[str, ArrayLike], roms: Counts, features: EngineFeatures
-) -> Iterator[tuple[MemoryKinds, Blocks]]:
-    """Every way to put the memories in BRAM or URAM, with the blocks that the kernel then takes."""
+def fixed_blocks(shape: EngineShape, features: EngineFeatures) -> int:
+    """The BRAMs of the DRAM ports' buffers and of the curves' tables."""
     port_buffers = (1 + shape.fetch_ports(features)) * bram18_blocks(512, 32 * shape.beat_lanes)
     curves = shape.function_lanes * _rom_blocks(curve_table(features.functions).length, ROW_WIDTHS)
-    costs: dict[str, dict[str, tuple[Counts, Counts]]] = {}
-    for memory, values in sizes.items():
-        form = geometry(shape, memory, features)
-        # Partial results come back within the reuse distance, which leaves no time for URAM.
-        bram_only = memory == "partials" or (memory in BANDS and not features.uses_dram)
-        counters = {"bram": bram18_blocks} | ({} if bram_only else {"uram": uram_blocks})
-        costs[memory] = {}
-        for kind, count in counters.items():
-            pieces, depth = bank_pieces(form, values, kind)
-            blocks = form.banks * pieces * count(form.copies * depth, form.word_bits)
-            read_bytes = form.banks * form.word_bits // 8 * _readers(memory, features)
-            costs[memory][kind] = blocks, read_bytes * _PIECES_LUTS[pieces]
-    for choice in product(*costs.values()):
-        kinds = dict(zip(sizes, choice, strict=True))
-        totals = {"bram": roms + port_buffers + curves, "uram": np.zeros((), np.int64)}
-        luts = np.zeros((), np.int64)
-        for memory, kind in kinds.items():
-            blocks, own = costs[memory][kind]
-            totals[kind], luts = totals[kind] + blocks, luts + own if kind == "uram" else luts
-        yield kinds, Blocks(np.asarray(totals["bram"]), np.asarray(totals["uram"]), luts)
+    return int(port_buffers + curves)
+
+
+def memory_options(
+    shape: EngineShape, memory: str, values: ArrayLike, features: EngineFeatures
+) -> dict[str, Counts]:
+    """For each kind of block that the memory may lie in, three figures: its BRAMs, its URAMs, and
+    the LUTs of the multiplexers and registers between a bank's pieces."""
+    form = geometry(shape, memory, features)
+
+    def blocks(kind: str, count: Callable[[Counts, int], Counts]) -> tuple[Counts, Counts]:
+        pieces, depth = bank_pieces(form, values, kind)
+        return form.banks * pieces * count(form.copies * depth, form.word_bits), pieces
+
+    bram, _ = blocks("bram", bram18_blocks)
+    options = {"bram": np.array([bram, 0 * bram, 0 * bram])}
+    # Partial results come back within the reuse distance, which leaves no time for URAM.
+    if memory != "partials" and (memory not in BANDS or features.uses_dram):
+        uram, pieces = blocks("uram", uram_blocks)
+        read_bytes = form.banks * form.word_bits // 8 * _readers(memory, features)
+        options["uram"] = np.array([0 * uram, uram, read_bytes * _PIECES_LUTS[pieces]])
+    return options

@@ -61,7 +61,7 @@ class FpgaCostModel:
             like = next(iter(self._ways), None)
             self._ways.append(RangeCosts(network, pages, cut_points, count, window, like))
         self._costs = self._ways[-1]  # which needs the least memory
-        self.tasks = sum(way.tasks for way in self._ways[-len(ways) :])  # a measure of the work
+        self.tasks = sum(way.compiled_tasks for way in self._ways)  # a measure of the work
         self.micro_batches = network.micro_batches
         self.cut_points: Sequence[int] = self._costs.cut_points
         self.activation_bytes, self.gradient_bytes = (

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bapipe_hls._fpga.shape import EngineFeatures, EngineShape
 from bapipe_hls._fpga.units.cursors import PARTIAL_ROWS
 from bapipe_hls._fpga.units.engine import logic_of
-from bapipe_hls._fpga.units.memories import Counts, placements
+from bapipe_hls._fpga.units.memories import Counts, fixed_blocks, memory_options
 from bapipe_hls._planner.cost_model import Ends, RangeTable
 from bapipe_hls._planner.fpga_model.shapes import memory_form
 from bapipe_hls._resources import Resources
@@ -83,12 +83,12 @@ class Fitting:
         self._shapes, self._room, self._parts = shapes, room, parts
         self._sizes = _rounded_sizes(shapes[0].lanes)
         # Shapes of one form differ only in the BRAMs that they take whatever their memories hold.
-        fixed = [int(next(placements(x, {}, np.array(0), parts.whole))[1].bram18) for x in shapes]
+        fixed = [fixed_blocks(x, parts.whole) for x in shapes]
         kinds = list(zip(map(memory_form, shapes), fixed, strict=True))
         examples = {form: i for i, (form, _) in enumerate(kinds)}
         columns = sorted(set(kinds))
         self._examples = [
-            (shapes[i], np.array([[own - fixed[i]] for x, own in columns if x == form]))
+            (shapes[i], np.array([[own] for x, own in columns if x == form]))
             for form, i in sorted(examples.items())
         ]
         self._forms = np.array(list(map(columns.index, kinds)))
@@ -96,6 +96,7 @@ class Fitting:
         self._luts = np.zeros((0, len(columns)), np.float32)  # infinite where blocks run out
         self._shares = np.zeros(0)
         self._spare: dict[int, list[int]] = {}
+        self._options: dict[tuple[EngineShape, str], Counts] = {}
 
     def fits(self, needs: Needs) -> NDArray[np.bool_]:
         """With a last axis for the shapes."""
@@ -128,21 +129,28 @@ class Fitting:
         distinct, which = np.unique(codes, return_inverse=True)
         if new := [code for code in distinct.tolist() if code not in self._rows]:
             *own, roms = np.unravel_index(new, dimensions)
-            self._judge(dict(zip(needs.sizes, self._sizes[np.array(own)], strict=True)), roms)
+            self._judge(dict(zip(needs.sizes, own, strict=True)), roms)
             self._rows |= {code: row for row, code in enumerate(new, len(self._rows))}
         rows = np.array([self._rows[code] for code in distinct.tolist()])
         return rows[which.reshape(np.shape(codes))]
 
-    def _judge(self, sizes: Mapping[str, Counts], roms: Counts) -> None:
+    def _blocks(self, shape: EngineShape, memory: str) -> Counts:
+        """`memory_options` by the figure, the kind of block and the rounded size."""
+        if (shape, memory) not in self._options:
+            partials = [PARTIAL_ROWS * shape.banks("partials") * shape.lanes]
+            sizes = partials if memory == "partials" else self._sizes
+            options = memory_options(shape, memory, sizes, self._parts.whole)
+            self._options[shape, memory] = np.stack(list(options.values()), axis=1)
+        return self._options[shape, memory]
+
+    def _judge(self, steps: Mapping[str, NDArray[np.intp]], roms: Counts) -> None:
         room, luts, shares = self._room, list[RangeTable](), list[RangeTable]()
-        for shape, more in self._examples:
-            partials = np.array(PARTIAL_ROWS * shape.banks("partials") * shape.lanes)
-            options = placements(shape, {**sizes, "partials": partials}, roms, self._parts.whole)
-            ways = [blocks for _, blocks in options]
-            blocks = np.empty((3, len(ways), len(roms)))
-            for index, way in enumerate(ways):
-                blocks[0, index], blocks[1, index], blocks[2, index] = way
-            bram = blocks[0] + more[..., None]
+        for shape, fixed in self._examples:
+            blocks = self._blocks(shape, "partials")  # its second axis takes every way in turn
+            for memory, step in steps.items():
+                both = blocks[:, :, None] + self._blocks(shape, memory)[:, None, :, step]
+                blocks = both.reshape(3, -1, len(roms))
+            bram = blocks[0] + roms + fixed[..., None]
             share = np.maximum(bram / room.bram18, blocks[1] / max(room.uram, 1e-9))
             luts += list(np.where(share <= 1, blocks[2], np.inf).min(axis=1))
             shares += list(share.min(axis=1))

@@ -8,15 +8,17 @@ more.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from bapipe_hls._fpga.compile import compile_layers
+from bapipe_hls._fpga.compile import compile_routine
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.passes.chunks import band_room
+from bapipe_hls._fpga.passes.selection import select_layers
 from bapipe_hls._fpga.program import Program, lower
 from bapipe_hls._fpga.shape import EngineShape, features_for
 from bapipe_hls._fpga.stage import PassSchedule
@@ -76,12 +78,20 @@ class RangeCosts:
             for (name, way), part in zip(directions.items(), parts, strict=True)
         }
         paged = _paged_count(network, held) * pages
-        compiled = compile_layers(network, sections, paged, gradient_values)
-        blocks, state, self._pager = list(compiled.blocks.values()), compiled.state, compiled.paging
+        stage = replace(select_layers(network, sections, paged), gradient_values=gradient_values)
+        state, self._pager = stage.state, stage.paging
+        self._routines: dict[object, Sequence[Block]] = like._routines if like else {}
+        keys = {name: (name, paged, name == "weights" and gradient_values) for name in sections}
+        new = {
+            x: compile_routine(stage, name) for name, x in keys.items() if x not in self._routines
+        }
+        self._routines.update(new.items())
+        blocks = [self._routines[key] for key in keys.values()]
 
         known = like._passes if like else None
         self._passes: PassCosts = PassCosts(blocks, self.count, network.tier, known)
         self.tasks = sum(len(block.tasks) for block in chain(*blocks))
+        self.compiled_tasks = sum(len(block.tasks) for block in chain(*new.values()))
         update = sample_update(network)
         primitives = [*(task.primitive for task in self._passes.examples), *update]
         # The tables' lengths and the cursors' widths hardly depend on the engine, so any will do.

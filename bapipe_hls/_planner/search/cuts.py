@@ -316,7 +316,7 @@ class Configuration:
         )
         times = with_routes(cluster, placement, stages, costs)
         recomputes = [stage.recomputes for stage in stages]
-        seconds, events = self.schedule.step(placement, recomputes, times)
+        seconds, events = self.schedule.step(placement, recomputes, times, hurries=True)
         effort.left -= events / 2
         self._tried[key] = Candidate(seconds, cuts, stages, times)
         return self._tried[key]
