@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
 
 from bapipe_hls._fpga.network import ByLayer, Network
 from bapipe_hls._fpga.passes.pieces import nested, partitions, scratch_like
@@ -110,6 +111,11 @@ class _Choice:
         """With no others to share the room, it may fill it with bf16 values, two to a float."""
         return max(self._floats(counts)) <= room and self._is_sound(counts)
 
+    def may_join(self, counts: Counts, room: int) -> bool:
+        """Whether a map can have a product's bands, and leave it some room."""
+        is_cut = counts in partitions(self.key)
+        return is_cut and self.allows(counts, room, 2) and self.allows_alone(counts, room)
+
     def _is_sound(self, counts: Counts) -> bool:
         """Whether every band starts on a word, and no two bands of the output overlap."""
         extents = self._within(counts)
@@ -200,8 +206,10 @@ def _banded(layers: ByLayer, network: Network, fewest_words: int) -> ByLayer:
     tier, lanes, room = network.tier, network.lanes, network.tier.band_values or 0
     choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
     in_order, cuts = [choice for layer in choices for choice in layer], dict[_Choice, _Cut]()
-    for members in _chains(in_order):
+    chains = list(_chains(in_order))
+    for members in chains:
         cuts |= _together(members, room, fewest_words * lanes, network)
+    cuts |= _like_strided_products(in_order, chains, cuts)
     cut = {x: x.cut(*own) for x, own in (cuts | _like_their_readers(in_order, cuts)).items()}
 
     def pieces(choice: _Choice) -> list[Primitive]:
@@ -254,15 +262,37 @@ def _chains(choices: Sequence[_Choice]) -> Iterable[list[_Choice]]:
     return chains.values()
 
 
+def _like_strided_products(
+    choices: Sequence[_Choice], chains: Iterable[Sequence[_Choice]], cuts: Mapping[_Choice, _Cut]
+) -> dict[_Choice, _Cut]:
+    """A strided convolution has fewer rows than the maps on its input's side. If their chain has
+    no product of its own, it takes the convolution's bands if it can."""
+    products = {x for x in cuts if x.primitive.op is Op.PRODUCT and not x.primitive.adds_to_out}
+    writers = {x.primitive.out.buffer: x for x in choices}
+    beside: dict[_Choice, _Cut] = {}
+    for buffer, reader in _first_readers(choices).items():
+        if (writer := writers.get(buffer)) and buffer in writer.buffers_in_dram:
+            beside |= {x: cuts[y] for x, y in permutations((writer, reader)) if y in products}
+    found: dict[_Choice, _Cut] = {}
+    for members in chains:
+        maps = [x for x in members if not x.primitive.adds_to_out]
+        cut = next(filter(None, map(beside.get, maps)), None)
+        if cut and all(x in cuts and x not in products and x.may_join(*cut) for x in maps):
+            found |= dict.fromkeys(maps, cut)
+    return found
+
+
+def _first_readers(choices: Sequence[_Choice]) -> dict[Buffer, _Choice]:
+    return {x.buffer: choice for choice in reversed(choices) for x in choice.primitive.inputs}
+
+
 def _like_their_readers(
     choices: Sequence[_Choice], cuts: Mapping[_Choice, _Cut]
 ) -> dict[_Choice, _Cut]:
     """The maps that fill in a strided gradient have fewer rows than the chain that reads it. They
     take its bands if they can."""
-    first_readers: dict[Buffer, _Choice] = {}
-    writers = defaultdict[Buffer, list[_Choice]](list)
+    first_readers, writers = _first_readers(choices), defaultdict[Buffer, list[_Choice]](list)
     for choice in reversed(choices):
-        first_readers |= {x.buffer: choice for x in choice.primitive.inputs}
         writers[choice.primitive.out.buffer].append(choice)
     found: dict[_Choice, _Cut] = {}
     for buffer, pieces in writers.items():
@@ -307,7 +337,7 @@ def _together(
         if x in wanted or (x in sharing and common >= own[x]):
             joins = x.allows(common, room) or x.allows_alone(common, room)
         elif x in sharing:
-            joins = x.allows(common, room, 2) and x.allows_alone(common, room)
+            joins = x.may_join(common, room)
         else:
             is_busy = x.rows(common) >= min(fewest_rows, x.rows(own[x]))
             joins = (

@@ -124,6 +124,7 @@ class _Footprint:
         self.read_bands = [band_of(x, p, lanes) for x in p.inputs if is_off_chip(x.buffer)]
         find = (lambda *both: band_of(p.out, *both)) if any(task.halo) else written_band
         self.written = find(p, lanes) if is_off_chip(p.out.buffer) else None
+        self.fills_a_window = p.out.buffer.home is Home.WINDOW and p.op is not Op.PRODUCT
         is_plain = self.counts == (1, 1) and not self.read_bands and not self.written
         self.is_alone = is_plain or not stage.network.tier.tables.isdisjoint(self.buffers)
 
@@ -191,7 +192,9 @@ class _Group:
                 self._written[task.written.buffer] = task.written
 
     def may_take(self, task: _Footprint) -> bool:
-        return task.counts == self._counts and not task.is_alone
+        """Work that fills a window would keep out the product that reads it."""
+        is_alike = task.fills_a_window == self.members[0].fills_a_window
+        return task.counts == self._counts and not task.is_alone and is_alike
 
     def joined_by(self, tasks: Iterable[_Footprint]) -> "_Group | None":
         """None unless they all have its bands, and the phase may have room for their bursts."""

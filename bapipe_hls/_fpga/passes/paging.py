@@ -25,6 +25,8 @@ _CROWDING, _FEW_USES = 4, 512
 _WORDS_FOR_A_FLOAT = 5  # of multiply-adds, which a typical array does while DRAM moves one float
 _MOST_HALVES = 5  # of a band, in a gradient's window
 
+_Filled = dict[tuple[Buffer, int, int], Buffer]  # a window, by its master, its start and its size
+
 
 def page_weights(stage: StageCode) -> StageCode:
     if stage.state.dram_size:
@@ -33,19 +35,23 @@ def page_weights(stage: StageCode) -> StageCode:
 
 
 def _with_copies(stage: StageCode, name: str) -> Iterator[Block]:
+    latest: _Filled = {}
+
     def paged(phase: Phase, copies: Mapping[Buffer, Buffer]) -> tuple[Phase, ...]:
         (task,) = phase.tasks
         if not any(b in stage.state.in_dram for b in task.buffers - stage.network.tier.tables):
             return (phase,)
         far = [b for b in task.buffers if b in stage.state.in_dram]
         if len(far) == 1 and far[0] not in copies and (phases := streamed(task, stage.network)):
+            latest.clear()
             return phases
         return block_of(
             replace(task, primitive=p, rectifies=task.rectifies and p.op is task.primitive.op)
-            for p in _on_chip(stage, task.primitive, copies)
+            for p in _on_chip(stage, task.primitive, copies, latest)
         ).phases
 
     for block in stage.blocks[name]:
+        latest.clear()
         if block.steps > 1:
             owners = {x.buffer: task.owner for task in block.tasks for x in task.primitive.inputs}
             held = {
@@ -75,20 +81,27 @@ def _with_refreshes(stage: StageCode, name: str) -> Iterator[Block]:
 
 
 def _on_chip(
-    stage: StageCode, primitive: Primitive, copies: Mapping[Buffer, Buffer]
+    stage: StageCode, primitive: Primitive, copies: Mapping[Buffer, Buffer], latest: _Filled
 ) -> Iterator[Primitive]:
-    """The primitive on copies, between the primitives that page in and out what `copies` lacks."""
+    """The primitive on copies, between the primitives that page in and out what `copies` lacks.
+
+    It keeps `latest`, since neighbours often read the same weights, as a strided gradient's do.
+    """
     network, in_dram = stage.network, stage.state.in_dram
     for master in dict.fromkeys(x.buffer for x in primitive.inputs if x.buffer in in_dram):
         if master in copies:
             primitive = _moved(primitive, master, copies[master], 0)
         elif master is not primitive.out.buffer:
             window, start = _window_for(primitive, master, network)
-            yield from _filled(stage, window, master, start)
+            if (part := (master, start, window.size)) not in latest:
+                yield from _filled(stage, window, master, start)
+                latest.clear()
+            window = latest.setdefault(part, window)
             primitive = _moved(primitive, master, window, start)
     if primitive.out.buffer not in in_dram:
         yield primitive
         return
+    latest.clear()
     may_scan = network.tier.is_lean and not primitive.scan
     room = stage.gradient_values or _least_room(primitive, network)
     if stage.gradient_values and network.shares_its_fetch(primitive):
