@@ -8,7 +8,7 @@ not end a phase. Images, weights' gradients and whatever has no plain bands are 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, takewhile
@@ -40,17 +40,19 @@ def band_rows(network: Network) -> Network:
         return network
     of_rows = _works_on_rows(network.graph)
 
-    def banded(layers: ByLayer, way: int = 1) -> ByLayer:
+    def banded(layers: ByLayer, read_later: Iterable[Primitive], way: int = 1) -> ByLayer:
         chosen = [layer for layer, is_ours in zip(layers, of_rows, strict=True) if is_ours]
-        cut = iter(_cut_alike(list(chain(*chosen[::way])), tier, lanes))
+        spilled = {x.buffer for p in read_later for x in p.inputs}
+        cut = iter(_cut_alike(list(chain(*chosen[::way])), spilled, tier, lanes))
         pairs = list(zip(layers, of_rows, strict=True))[::way]
         return tuple(tuple(next(cut) for _ in x) if is_ours else x for x, is_ours in pairs)[::way]
 
+    backward = list(chain(*network.backward))
     return replace(
         network,
-        training=replace(network.training, layers=banded(network.training.layers)),
-        prediction=replace(network.prediction, layers=banded(network.prediction.layers)),
-        backward=banded(network.backward, -1),
+        training=replace(network.training, layers=banded(network.training.layers, backward)),
+        prediction=replace(network.prediction, layers=banded(network.prediction.layers, ())),
+        backward=banded(network.backward, (p for p in backward if p.adds_to_out), -1),
     )
 
 
@@ -152,10 +154,14 @@ def _tile_cycles(form: _Form, extents: Sequence[int], lanes: int) -> float:
     held = next(dict(x.address.terms) for x in form.operands[1:] if column in dict(x.address.terms))
     rows = math.prod(extents[loop] for loop in form.kept if loop not in held)
     tiles = math.prod(extents) / rows / (_ARRAY_WORDS * lanes**2)
-    return tiles * max(rows, _ARRAY_WORDS * lanes)
+    is_straight = sum(x.lane_loop == column for x in form.operands) > 1  # it loads by rows
+    return tiles * max(rows, lanes if is_straight else _ARRAY_WORDS * lanes)
 
 
-def _cut_alike(primitives: Sequence[Primitive], tier: DramTier, lanes: int) -> list[Primitive]:
+def _cut_alike(
+    primitives: Sequence[Primitive], spilled: Container[Buffer], tier: DramTier, lanes: int
+) -> list[Primitive]:
+    """The `spilled` tensors go to DRAM whatever the cuts."""
     room = tier.band_values
     assert room
     forms = {
@@ -164,7 +170,7 @@ def _cut_alike(primitives: Sequence[Primitive], tier: DramTier, lanes: int) -> l
         if not p.adds_to_out and p.op is not Op.LOOKUP and not p.edges and not p.bands.room
     }
     costs = {i: own for i, form in forms.items() if (own := _costs(form, room, lanes))}
-    links = list(_links(primitives, {i: forms[i] for i in costs}, tier, lanes))
+    links = list(_links(primitives, {i: forms[i] for i in costs}, spilled, tier, lanes))
     result = list(primitives)
     for i, counts in _cheapest(costs, links).items():
         if counts or any(x.in_dram for x in forms[i].operands):
@@ -190,13 +196,21 @@ class _Link(NamedTuple):
     later: int
     cycles: float  # that are lost if their bands differ
     depth: int  # along so many loops, equal counts give them the same bands of the tensor
+    fewest: float  # bands, with which one phase has room for both
+
+    def holds_for(self, counts: Counts) -> bool:
+        return len(counts) <= self.depth and math.prod(counts) >= self.fewest
 
     def other_end(self, primitive: int) -> int:
         return self.earlier + self.later - primitive
 
 
 def _links(
-    primitives: Sequence[Primitive], forms: Mapping[int, _Form], tier: DramTier, lanes: int
+    primitives: Sequence[Primitive],
+    forms: Mapping[int, _Form],
+    spilled: Container[Buffer],
+    tier: DramTier,
+    lanes: int,
 ) -> Iterator[_Link]:
     """Where the users of statistics differ, the tensor that those came from takes the trips."""
     last_use: dict[Buffer, int] = {}
@@ -208,22 +222,35 @@ def _links(
             earlier, last_use[buffer] = last_use.get(buffer, -_NEAR - 1), later
             if later - earlier > _NEAR or primitives[earlier].scan is not p.scan:
                 continue
-            if p.scan and Op.PRODUCT in (p.op, primitives[earlier].op):
+            has_product = Op.PRODUCT in (p.op, primitives[earlier].op)
+            if p.scan and has_product:
                 continue  # a step's state and its gates' gradients go through DRAM anyway
             own = tier.floats(buffer) * tier.holds(buffer)
             writer, floats = origins.get(buffer, (-_NEAR - 1, 0))
-            trips = 2 * max(floats, own) if later - writer <= _NEAR else own
-            if trips:
+            goes_anyway = later - writer > _NEAR or (buffer in spilled and own >= floats)
+            if trips := own if goes_anyway else 2 * max(floats, own):
                 cycles = trips * _WORD_CYCLES / lanes / (p.scan.steps if p.scan else 1)
+                cycles /= 1 + has_product  # the array's work hides the trips on its side
                 spans = (_spans(primitives[i], forms[i], buffer) for i in (earlier, later))
                 depth = len(list(takewhile(bool, map(eq, *spans))))
-                yield _Link(floats > own, later - earlier, earlier, later, cycles, depth)
+                fewest = _fewest_bands(primitives[earlier], p, spilled, tier)
+                yield _Link(floats > own, later - earlier, earlier, later, cycles, depth, fewest)
         if form.kept.issuperset(form.loops[:1]):
             is_statistic = bool(p.reduced) and p.op is not Op.PRODUCT
             sources = [origins[b][1] for b in used if b in origins and origins[b][1] > b.size]
             is_statistic |= bool(sources) and p.out.buffer.size < max(sources)
             sources += (tier.floats(b) for b in used if tier.holds(b))
             origins[p.out.buffer] = later, max(sources, default=0) * is_statistic
+
+
+def _fewest_bands(
+    first: Primitive, second: Primitive, spilled: Container[Buffer], tier: DramTier
+) -> float:
+    """With which a phase has room for both results, if the first goes to DRAM too."""
+    if first.scan or first.out.buffer not in spilled:
+        return 0
+    results = {x.out.buffer for x in (first, second) if tier.holds(x.out.buffer)}
+    return sum(map(tier.floats, results)) / (tier.band_values or math.inf)
 
 
 def _spans(p: Primitive, form: _Form, buffer: Buffer) -> list[int]:
@@ -257,7 +284,7 @@ def _forest(members: Iterable[int], links: Sequence[_Link]) -> dict[int, _Link |
         upward |= children
         order += children
     places = {i: place for place, i in enumerate(order)}
-    for _, _, a, b, cycles, _ in left_out:
+    for _, _, a, b, cycles, *_ in left_out:
         while a != b:
             a, b = sorted((a, b), key=places.__getitem__)
             above = upward[b]
@@ -273,12 +300,12 @@ def _cheapest(costs: Mapping[int, Costs], links: Sequence[_Link]) -> dict[int, C
         if link:
             apart, above = min(totals[i].values()) + link.cycles, totals[link.other_end(i)]
             for counts in above:
-                alike = totals[i].get(counts, apart) if len(counts) <= link.depth else apart
+                alike = totals[i].get(counts, apart) if link.holds_for(counts) else apart
                 above[counts] += min(alike, apart)
     chosen: dict[int, Counts] = {}
     for i, link in upward.items():
         own = totals[i]
-        if link and (counts := chosen[link.other_end(i)]) in own and len(counts) <= link.depth:
+        if link and (counts := chosen[link.other_end(i)]) in own and link.holds_for(counts):
             own[counts] -= link.cycles
         chosen[i] = min(own, key=own.__getitem__)
     return chosen
