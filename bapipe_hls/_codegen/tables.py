@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from bapipe_hls._fpga import isa
+from bapipe_hls._fpga import encoding, isa
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.tasks import Burst, Phase, Task
 from bapipe_host.manifest import KernelAction
@@ -16,7 +16,7 @@ class EncodedPhase(NamedTuple):
     phase: Phase
     steps: int  # of the scan that it is in, or else 1
     row: isa.PhaseRow
-    instructions: dict[Task, list[isa.Entry]]
+    instructions: dict[Task, list[encoding.Entry]]
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from bapipe_hls._fpga.encoding import SCALAR_DEFAULTS, SCALARS, Entry, decode
 from bapipe_hls._fpga.isa import (
     BF16_BIT,
     OPERANDS,
-    SCALAR_DEFAULTS,
-    SCALARS,
     Code,
-    Entry,
     Instruction,
     Nest,
     Read,
     Round,
     Space,
     Track,
-    decode,
 )
 
 

@@ -7,7 +7,8 @@ instructions differ only in their addresses, so the rest of their entries is a f
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from bapipe_hls._fpga.isa import NUMBERED, Entry, FormRow
+from bapipe_hls._fpga.encoding import NUMBERED, Entry
+from bapipe_hls._fpga.isa import FormRow
 
 _Key = TypeVar("_Key", bound=Hashable)
 _ADDRESSES = {i for i, (x, _) in enumerate(NUMBERED) if x.name in ("origin", "echo_offset")}

@@ -9,22 +9,17 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
+from bapipe_hls._fpga.encoding import ENTRY_WIDTHS, INDEXED, LENGTH_FIELD, NUMBERED, SCALARS, Entry
 from bapipe_hls._fpga.isa import (
     BAND_BIT,
     BF16_BIT,
-    ENTRY_WIDTHS,
-    INDEXED,
-    LENGTH_FIELD,
     LEVELS,
-    NUMBERED,
     OPERANDS,
-    SCALARS,
     ActionRow,
     ArrayMode,
     Awaits,
     BurstRow,
     Code,
-    Entry,
     FlagUse,
     FormRow,
     Function,

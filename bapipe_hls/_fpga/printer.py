@@ -11,7 +11,8 @@ from textwrap import indent
 
 from bapipe_hls._fpga.compile import PassResult
 from bapipe_hls._fpga.disassembler import disassemble
-from bapipe_hls._fpga.isa import Place, Space, encode, link
+from bapipe_hls._fpga.encoding import encode
+from bapipe_hls._fpga.isa import Place, Space, link
 from bapipe_hls._fpga.layout import Layout
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program

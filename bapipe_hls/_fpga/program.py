@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from bapipe_hls._fpga.encoding import Entry, encode
 from bapipe_hls._fpga.instruction_table import InstructionTable
-from bapipe_hls._fpga.isa import Entry, Instruction, Place, encode, link
+from bapipe_hls._fpga.isa import Instruction, Place, link
 from bapipe_hls._fpga.layout import ChipMap, Layout
 from bapipe_hls._fpga.shape import Depths, EngineFeatures, EngineShape, depths_of, features_for
 from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP, LAYER_ROUTINES

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from torch import nn
 
-from bapipe_hls._fpga import isa
+from bapipe_hls._fpga import encoding, isa
 from bapipe_hls._fpga.disassembler import disassemble
-from bapipe_hls._fpga.isa import Entry, Function, Instruction, Loop, Read, Space, Track, Unit
+from bapipe_hls._fpga.encoding import Entry
+from bapipe_hls._fpga.isa import Function, Instruction, Loop, Read, Space, Track, Unit
 from bapipe_hls._fpga.isa_header import cpp_entry, cpp_header
 from bapipe_hls._planner.plan import design_of
 from support import models, sequences
@@ -73,18 +74,18 @@ def as_the_engine_sees(instruction):
 def test_decoding_gives_back_what_was_encoded(plans):
     pairs = [pair for plan in plans for pair in instructions_of(plan)]
     for lowered, linked in pairs:
-        entries = isa.encode(linked)
-        (decoded,) = isa.decode(entries)
+        entries = encoding.encode(linked)
+        (decoded,) = encoding.decode(entries)
         assert as_the_engine_sees(decoded) == as_the_engine_sees(linked)
-        assert isa.encode(decoded) == entries
-        assert isa.entry_count(lowered) == len(entries) - 1
+        assert encoding.encode(decoded) == entries
+        assert encoding.entry_count(lowered) == len(entries) - 1
 
 
 @pytest.mark.parametrize("name", PLAIN_FIELDS)
 def test_every_plain_field_is_encoded_and_declared(name):
     instruction = Instruction(**{name: 1, "unit": Unit.LOOKUP})
-    entries = isa.encode(instruction)
-    assert isa.decode(entries) == [replace(instruction, outer=[], sums=[], rows=[])]
+    entries = encoding.encode(instruction)
+    assert encoding.decode(entries) == [replace(instruction, outer=[], sums=[], rows=[])]
     spelled = cpp_entry(entries[-1]).strip("{").split(",")[0]
     assert f"  {spelled} = {entries[-1].field}," in cpp_header()
 
@@ -100,12 +101,12 @@ def test_the_compiled_table_holds_what_the_encoder_gave(plans, tmp_path):
         printed = subprocess.check_output(tmp_path / "dump", text=True)
         table = [Entry(*map(int, line.split())) for line in printed.splitlines()]
         expected = [as_the_engine_sees(linked) for _, linked in instructions_of(plan)]
-        assert list(map(as_the_engine_sees, isa.decode(table))) == expected
+        assert list(map(as_the_engine_sees, encoding.decode(table))) == expected
 
 
 def test_the_disassembly_hides_no_entry(plans):
     """One instruction is tried for each field number, with that entry changed."""
-    tables = (isa.encode(linked) for plan in plans for _, linked in instructions_of(plan))
+    tables = (encoding.encode(linked) for plan in plans for _, linked in instructions_of(plan))
     places = {x.field: (table, i) for table in tables for i, x in enumerate(table) if i}
     for table, i in places.values():
         number, value = table[i]
@@ -131,7 +132,7 @@ def test_the_text_of_an_instruction():
         rows=[Loop(5, strides(a=8, out=8, edge0=1)), Loop(2, strides(a=-40, out=40))],
         advances={(isa.Round.OUTER_BAND, Track.OUT): 80},
     )
-    assert disassemble(isa.encode(pooling)).splitlines() == [
+    assert disassemble(encoding.encode(pooling)).splitlines() == [
         "vector multiply_add by_max idle_cycles=11",
         "  a          band[-8], words each point",
         "  b          = 0.5",
@@ -147,7 +148,7 @@ def test_the_text_of_an_instruction():
 
 
 def test_a_run_that_cuts_an_instruction_is_refused():
-    table = isa.encode(Instruction(unit=Unit.LOOKUP, pitch=8))
+    table = encoding.encode(Instruction(unit=Unit.LOOKUP, pitch=8))
     for part in (table[1:], table[:-1]):
         with pytest.raises(ValueError, match="No whole instruction starts at entry 0"):
-            isa.decode(part)
+            encoding.decode(part)

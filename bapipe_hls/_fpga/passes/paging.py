@@ -93,10 +93,10 @@ def _on_chip(
             primitive = _moved(primitive, master, copies[master], 0)
         elif master is not primitive.out.buffer:
             window, start = _window_for(primitive, master, network)
-            if (part := (master, start, window.size)) not in latest:
+            if (key := (master, start, window.size)) not in latest:
                 yield from _filled(stage, window, master, start)
                 latest.clear()
-            window = latest.setdefault(part, window)
+            window = latest.setdefault(key, window)
             primitive = _moved(primitive, master, window, start)
     if primitive.out.buffer not in in_dram:
         yield primitive

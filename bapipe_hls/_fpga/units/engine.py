@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from bapipe_hls._fpga.isa import NUMBERED, Instruction, Track, Unit, entry_count
+from bapipe_hls._fpga.encoding import NUMBERED, entry_count
+from bapipe_hls._fpga.isa import Instruction, Track, Unit
 from bapipe_hls._fpga.shape import CALL_CYCLES, Depths, EngineFeatures, EngineShape, depths_of
 from bapipe_hls._fpga.units import array, grid, lookup, movers, parts, ports, vector
 from bapipe_hls._fpga.units.parts import Cost, Count, total

@@ -10,15 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bapipe_hls._fpga.isa import (
-    ENTRY_WIDTHS,
-    ActionRow,
-    BurstRow,
-    FormRow,
-    PhaseRow,
-    Unit,
-    rom_widths,
-)
+from bapipe_hls._fpga.encoding import ENTRY_WIDTHS
+from bapipe_hls._fpga.isa import ActionRow, BurstRow, FormRow, PhaseRow, Unit, rom_widths
 from bapipe_hls._fpga.shape import EngineFeatures, EngineShape
 from bapipe_hls._fpga.units import parts
 from bapipe_hls._fpga.units.function_lanes import ROW_WIDTHS, curve_table

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bapipe_hls._fpga.isa import Instruction, entry_count
+from bapipe_hls._fpga.encoding import entry_count
+from bapipe_hls._fpga.isa import Instruction
 from bapipe_hls._fpga.program import lower
 from bapipe_hls._fpga.shape import Depths, EngineFeatures, EngineShape, depths_of
 from bapipe_hls._fpga.tasks import Block, Burst, Phase, Task

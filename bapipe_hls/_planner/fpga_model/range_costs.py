@@ -21,12 +21,12 @@ from bapipe_hls._fpga.passes.chunks import band_room
 from bapipe_hls._fpga.passes.selection import select_layers
 from bapipe_hls._fpga.program import Program, lower
 from bapipe_hls._fpga.shape import EngineShape, features_for
-from bapipe_hls._fpga.stage import PassSchedule
+from bapipe_hls._fpga.stage import PassSchedule, StageCode
 from bapipe_hls._fpga.state import State, choose_paging, place_state
 from bapipe_hls._fpga.tasks import Block, Task
 from bapipe_hls._fpga.units.memories import Counts, TableLengths, table_blocks
 from bapipe_hls._fpga.widths import widths_of
-from bapipe_hls._ir.primitive import Primitive, buffers_of
+from bapipe_hls._ir.primitive import Op, Primitive, buffers_of
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.cost_model import (
     choose_cut_points,
@@ -81,7 +81,7 @@ class RangeCosts:
         stage = replace(select_layers(network, sections, paged), gradient_values=gradient_values)
         state, self._pager = stage.state, stage.paging
         self._routines: dict[object, Sequence[Block]] = like._routines if like else {}
-        keys = {name: (name, paged, name == "weights" and gradient_values) for name in sections}
+        keys = {name: _all_that_matters(stage, name) for name in sections}
         new = {
             x: compile_routine(stage, name) for name, x in keys.items() if x not in self._routines
         }
@@ -376,6 +376,17 @@ class RangeCosts:
         return table_blocks(
             TableLengths(entries, phases, fetches, spills, 3 * self.network.micro_batches)
         )
+
+
+def _all_that_matters(stage: StageCode, routine: str) -> object:
+    """A key of the choices on which the routine's phases depend."""
+    primitives, far = stage.routines[routine].primitives, stage.state.in_dram
+    reads = any(
+        x.buffer in far and x.buffer.home is not Home.GRADIENT for p in primitives for x in p.inputs
+    )
+    sums = (p for p in primitives if p.out.buffer in far and p.op is Op.PRODUCT)
+    is_windowed = not all(map(stage.network.shares_its_fetch, sums))
+    return routine, reads and len(stage.paging.paged), is_windowed and stage.gradient_values
 
 
 def _paged_count(network: Network, held: int) -> int:

@@ -31,13 +31,11 @@ from bapipe_hls._planner.fpga_model.shapes import LANES, shapes_for
 from bapipe_hls._recipe.recipe import Recipe
 
 _BYTES_FOR_A_BAND_VALUE = 64  # of a region's memory; the rest is for weights
-_BAND_FACTORS = (1, 1 / 4, 1 / 16, 4)  # multiples of the usual band size, in the order of trying
-_LEAN_BAND_FACTORS = (1, 1 / 2, 1 / 4)
 _BANDS_IN_A_WINDOW = 5
 _BYTES_FOR_A_GRADIENT_VALUE, _BANDS_OF_GRADIENTS = 28, 3  # each limits the window for gradients
 _MOST_FULLNESS = 2  # with more weights than this, hardly a stage could keep its own on chip
 _ROOM_FOR_A_SCAN = 0.6  # the share of a region's memory that is left beside its bands and tables
-_WIDEST_TRIED = 2  # word widths, for a model that is large enough to need DRAM
+WIDEST_TRIED = 2  # word widths, for a model that is large enough to need DRAM
 
 
 class Spill(IntEnum):
@@ -46,6 +44,21 @@ class Spill(IntEnum):
     NOTHING = 0
     STATE = 1  # masters, gradients and optimizer state
     WEIGHTS = 2  # and in a stage that pages them, even the copies that the layers read
+
+
+class Thrift(IntEnum):
+    """How much speed a stage gives up, to need less of the chip."""
+
+    ROOMY = 0  # its window for gradients is as large as suits its region
+    PLAIN = 1
+    LEAN = 2  # see `DramTier.is_lean`; only then are primitives cut into tiles
+
+
+# Multiples of the usual band size, each with a thrift, in the order of trying until something fits.
+LADDER = (
+    *product((1, 1 / 2, 1 / 4), (Thrift.PLAIN, Thrift.LEAN)),
+    *product((1 / 16, 4), [Thrift.PLAIN]),
+)
 
 
 def _is_read_by_rows(layer: Layer) -> bool:
@@ -64,7 +77,11 @@ class FpgaSearchSpace:
     recipe: Recipe
     cluster: Cluster
     spill: Spill = Spill.NOTHING
-    lean: bool = False  # see `DramTier.is_lean`; only then are primitives cut into tiles
+    thrift: Thrift = Thrift.PLAIN
+
+    @property
+    def lean(self) -> bool:
+        return self.thrift is Thrift.LEAN
 
     @property
     def names(self) -> Sequence[str]:
@@ -118,8 +135,10 @@ class FpgaSearchSpace:
         tables = filter(_is_read_by_rows, self.graph.layers if self.spill else ())
         return self._weight_bytes(sum(trained) - sum(map(rewrites.split_values, tables))) / room
 
-    def with_state_in_dram(self, may_page: bool, lean: bool = False) -> "FpgaSearchSpace":
-        return replace(self, spill=Spill.WEIGHTS if may_page else Spill.STATE, lean=lean)
+    def with_state_in_dram(
+        self, may_page: bool, thrift: Thrift = Thrift.PLAIN
+    ) -> "FpgaSearchSpace":
+        return replace(self, spill=Spill.WEIGHTS if may_page else Spill.STATE, thrift=thrift)
 
     @property
     def usual_parts(self) -> int:
@@ -154,19 +173,18 @@ class FpgaSearchSpace:
         """The one that takes the least logic, or None if no worker could hold even that."""
         return self.cost_model(samples, self._lanes[-1], None) if self._lanes else None
 
-    def fallbacks(self, sizes: Sequence[int]) -> Iterator[Sequence[CostModel]]:
-        """Large activations move to DRAM and are cut into bands, of another size in each round.
-
-        Bands are cut from single samples, so a larger micro-batch only saves on the traffic of
-        gradients. One is tried if it still leaves two micro-batches for each region.
-        """
+    def usual_samples(self, sizes: Sequence[int]) -> int:
+        """Bands are cut from single samples, so a larger micro-batch only saves on the traffic of
+        gradients. This is the largest that still leaves two micro-batches for each region."""
         most = self.recipe.batch // (2 * len(self.cluster.workers))
-        sizes = sorted(
-            {max((n for n in sizes if n <= most), default=sizes[-1]), sizes[-1]}, reverse=True
-        )
-        for factor in _BAND_FACTORS:
+        return max((n for n in sizes if n <= most), default=min(sizes))
+
+    def fallbacks(self, sizes: Sequence[int]) -> Iterator[Sequence[CostModel]]:
+        """Large activations move to DRAM and are cut into bands, of another size in each round."""
+        sizes = sorted({self.usual_samples(sizes), sizes[-1]}, reverse=True)
+        for factor in (x for x, thrift in LADDER if thrift is Thrift.PLAIN):
             found = []
-            for lanes, samples in product(self._lanes[:_WIDEST_TRIED], sizes):
+            for lanes, samples in product(self._lanes[:WIDEST_TRIED], sizes):
                 with suppress(BandError):
                     found.append(self.cost_model(samples, lanes, self.band_values(lanes, factor)))
             if found:
@@ -190,9 +208,9 @@ class FpgaSearchSpace:
         options = NetworkOptions.of(execution.network)
         paging = {False, *(stage.paged > 0 for stage in execution.stages)}
         network = options.compiled(self.graph, self.recipe, execution.samples)
-        paged = replace(self, spill=Spill.WEIGHTS)
-        windows = paged._windows(network) if execution.stages[0].gradient_values else {}
-        return FpgaCostModel(network, paging, held=paged._held(network), windows=windows)
+        thrift = Thrift.ROOMY if execution.stages[0].gradient_values else Thrift.PLAIN
+        paged = self.with_state_in_dram(True, thrift)
+        return FpgaCostModel(network, paging, (), paged._held(network), paged._windows(network))
 
     def cost_models_from(
         self, first: NetworkOptions, pages: bool, samples: int, cut_points: Sequence[int]
@@ -204,14 +222,14 @@ class FpgaSearchSpace:
         in_dram = Spill.WEIGHTS if pages else Spill.STATE
         least = in_dram if first.state_in_dram else Spill.NOTHING
         widths = [lanes for lanes in self._lanes if lanes <= first.lanes]
-        leans = (True,) if first.window_values else (False, True)
-        for lean, lanes, spill in product(leans, widths, list(Spill)[least:]):
-            factors = _LEAN_BAND_FACTORS if lean else _BAND_FACTORS
+        thrifts = list(Thrift)[Thrift.LEAN if first.window_values else Thrift.PLAIN :]
+        for thrift, lanes, spill in product(thrifts, widths, list(Spill)[least:]):
+            lean, factors = thrift is Thrift.LEAN, (x for x, own in LADDER if own is thrift)
             bands = [first.band_values, *(self.band_values(lanes, x) for x in factors)]
             for band_values in dict.fromkeys(
                 x for x in bands if lean <= spill and (x or not spill)
             ):
-                options = replace(self, spill=spill, lean=lean)._options(lanes, band_values)
+                options = replace(self, spill=spill, thrift=thrift)._options(lanes, band_values)
                 with suppress(BandError):
                     network = options.compiled(self.graph, self.recipe, samples, lean)
                     yield FpgaCostModel(network, [spill is Spill.WEIGHTS], cut_points)
@@ -227,10 +245,9 @@ class FpgaSearchSpace:
         return FpgaCostModel(network, paging, (), self._held(network), self._windows(network))
 
     def _windows(self, network: Network) -> dict[object, int]:
-        """Where weights can make room, each kind of worker sums as much of a gradient at once as
-        suits its memory. Sizes are rounded down, so that like regions have the same."""
+        """For each kind of worker. They are rounded down, so that like regions have the same."""
         tier = network.tier
-        if self.spill is not Spill.WEIGHTS or tier.is_lean or not tier.band_values:
+        if self.thrift is not Thrift.ROOMY or not tier.band_values:
             return {}
 
         def window(worker: Worker) -> int:

@@ -14,18 +14,16 @@ import numpy as np
 
 from bapipe_hls._fpga.passes.tiles import BandError
 from bapipe_hls._planner.fpga_model.cost_model import FpgaCostModel
-from bapipe_hls._planner.fpga_model.search_space import FpgaSearchSpace
+from bapipe_hls._planner.fpga_model.search_space import (
+    LADDER,
+    WIDEST_TRIED,
+    FpgaSearchSpace,
+    Thrift,
+)
 from bapipe_hls._planner.search.best_first import GLANCE, most_promising
 from bapipe_hls._planner.search.request import Request
 from bapipe_hls._planner.search.rewrites import without_clashes
 
-# Whether it is lean, and its multiple of the usual band size, in the order of trying.
-_LADDER = (
-    *((lean, factor) for factor in (1, 1 / 2, 1 / 4) for lean in (False, True)),
-    (False, 1 / 16),
-    (False, 4),
-)
-_WIDEST_TRIED = 2  # word widths, until something fits
 _MOST_BANDS = 4  # times the usual size
 # The work of improving on the first form, in instructions compiled. Each form counts some extra.
 _MOST_WORK, _WORK_OF_A_FORM = 38_000, 2_500
@@ -43,7 +41,7 @@ class Form(NamedTuple):
     lanes: int
     samples: int  # in a micro-batch
     band_factor: float  # times the usual band size
-    lean: bool
+    thrift: Thrift
     parts: int  # no layer's weights take more than one of this many parts of a region
 
 
@@ -77,6 +75,8 @@ class Forms:
         self._work_left = _MOST_WORK * improves
         doubled = (2 * n for n in request.sizes[1:] if space.recipe.batch % (2 * n) == 0)
         self._sizes = sorted({*request.sizes, *(n for n in doubled if n < request.sizes[0])})
+        # Only weights that may be paged can make room for a large window.
+        self._thrifts = list(Thrift)[Thrift.ROOMY if request.spill_weights else Thrift.PLAIN :]
         self._rungs = self._ladder()
 
     @property
@@ -111,12 +111,12 @@ class Forms:
         return self._compiled[form]
 
     def _compile(self, form: Form) -> Compiled | None:
-        space = self._space.with_state_in_dram(self._request.spill_weights, form.lean)
+        space = self._space.with_state_in_dram(self._request.spill_weights, form.thrift)
         splits = space.needed_splits(form.parts) if self._request.split_layers else {}
         splits = without_clashes(space.names, splits)
         # Other forms may come to the same.
         band_values = space.band_values(form.lanes, form.band_factor)
-        key = form.lanes, form.samples, band_values, form.lean, *splits.items()
+        key = form.lanes, form.samples, band_values, form.thrift, *splits.items()
         if key not in self._compiled:
             space = space.split(splits) if splits else space
             try:
@@ -135,7 +135,7 @@ class Forms:
 
     def _score(self, form: Form) -> float:
         halvings = math.log2(self._request.sizes[0] / form.samples)
-        penalty = _LEAN_PENALTY * form.lean + _HALVING_PENALTY * halvings
+        penalty = _LEAN_PENALTY * (form.thrift is Thrift.LEAN) + _HALVING_PENALTY * halvings
         penalty += _BAND_PENALTY * math.log2(max(form.band_factor, 1))
         return self._seconds[form] * (1 + penalty)
 
@@ -144,19 +144,15 @@ class Forms:
         return min(fitting, key=self._score, default=None)
 
     def _ladder(self) -> Iterator[Form]:
-        """Forms that need less and less of the chip. The first have micro-batches that save on the
-        traffic of gradients, and still leave two for each region."""
-        space, sizes = self._space, self._sizes[::-1]
-        most = space.recipe.batch // (2 * len(self._request.cluster.workers))
-        usual = max((n for n in sizes if n <= most), default=sizes[-1])
+        """Forms that need less and less of the chip."""
+        space, least = self._space, self._sizes[0]
         parts = space.with_state_in_dram(self._request.spill_weights).usual_parts
-        widths = space.lanes_with_dram[:_WIDEST_TRIED]
-        rungs = [(x, lanes, usual) for lanes in widths[:1] for x in _LADDER[:2]]
-        for first in range(0, len(_LADDER), 2):
-            group = _LADDER[first : first + 2]
-            rungs += [(x, lanes, sizes[-1]) for lanes, x in product(widths, group)]
-        for (lean, factor), lanes, samples in rungs:
-            form = Form(lanes, samples, factor, lean, parts)
+        widths, usual = space.lanes_with_dram[:WIDEST_TRIED], space.usual_samples(self._sizes)
+        rungs = [((1.0, x), lanes, usual) for lanes in widths[:1] for x in self._thrifts]
+        for first in range(0, len(LADDER), 2):
+            rungs += [(x, lanes, least) for lanes, x in product(widths, LADDER[first : first + 2])]
+        for (factor, thrift), lanes, samples in rungs:
+            form = Form(lanes, samples, factor, thrift, parts)
             if not any(self._rules_out(x, form) for x in self._seconds):
                 yield form
 
@@ -165,7 +161,8 @@ class Forms:
         if failed.lanes != form.lanes:
             return False
         if not (compiled := self.compiled(failed)):
-            return failed.lean == form.lean and form.band_factor < failed.band_factor
+            is_alike = (failed.thrift is Thrift.LEAN) == (form.thrift is Thrift.LEAN)
+            return is_alike and form.band_factor < failed.band_factor
         costs, request = compiled.cost_model, self._request
         if not any(np.isfinite(costs.layer_seconds(x)).all() for x in request.cluster.workers):
             return True
@@ -217,5 +214,6 @@ class Forms:
             partial(_between, 3 / 2),
             stepped("lanes", widths, -1),
             stepped("parts", [2, 4, 8], -1),
-            lambda form: form._replace(lean=not form.lean),
+            stepped("thrift", list(self._thrifts), 1),
+            stepped("thrift", list(self._thrifts), -1),
         ]
