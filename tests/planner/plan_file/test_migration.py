@@ -47,7 +47,7 @@ def test_what_the_user_gave_stays(boards):
 def test_it_is_saved_as_todays_version_and_is_not_corrected_twice(released, boards):
     bp.load_plan(released / "copies.json").save(released / "again.json")
     data = json.loads((released / "again.json").read_text())
-    assert (data["version"], data["clock_mhz"]) == (4, {"ultra96": 187.5})
+    assert (data["version"], data["clock_mhz"]) == (5, {"ultra96": 187.5})
     assert design_of(bp.load_plan(released / "again.json")).cluster.devices == (*boards.values(),)
     data["devices"] = json.loads((released / "copies.json").read_text())["devices"]
     (released / "again.json").write_text(json.dumps(data))

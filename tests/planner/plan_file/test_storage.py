@@ -34,7 +34,7 @@ def test_a_stored_plan_of_version_1_opens_whole(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "version_1", tmp_path / "stored")
     bp.load_plan(folder / "plan.json").save(folder / "again.json")
     stored, again = (json.loads((folder / n).read_text()) for n in ("plan.json", "again.json"))
-    assert again.items() >= (stored | {"version": 4}).items()
+    assert again.items() >= (stored | {"version": 5}).items()
 
 
 def test_a_plan_moves_with_its_model(saved, tmp_path_factory):
@@ -63,7 +63,7 @@ def test_a_changed_model_is_refused(saved):
 @pytest.mark.parametrize(
     ("change", "stage_change", "cause"),
     [
-        ({"version": 5}, {}, "format version 5"),
+        ({"version": 6}, {}, "format version 6"),
         ({}, {"function_lanes": 3}, "function lanes must divide"),
         ({"format": "other"}, {}, "not a plan"),
         ({"batch": "many"}, {}, "batch: "),
