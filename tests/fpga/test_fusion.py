@@ -131,3 +131,23 @@ def test_a_cut_before_a_batchnorm_adds_no_trip_to_dram(tmp_path):
         assert_match(
             pipeline_gradients(pipeline, plan, x, y)[1], autograd(module, x, y, 5, "mse")[1]
         )
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :, 2:10], lambda x: x.mean(3, keepdim=True).expand(-1, -1, -1, 6)],
+    ids=["slice", "broadcast"],
+)
+def test_a_batchnorm_of_a_view_matches_autograd(view, tmp_path):
+    module = models.seeded(
+        lambda: models.Function(
+            lambda m, x: m.norm(view(m.conv(x))),
+            conv=nn.Conv2d(4, 8, 1, bias=False),
+            norm=nn.BatchNorm2d(8),
+        )
+    )
+    plan = fused_plan(module, tmp_path, band_values=400)
+    x, y = random_data(module, SHAPE, 5, "mse")
+    with interpreted(plan) as pipeline:
+        found = pipeline_gradients(pipeline, plan, x, y)[1]
+    assert_match(found, autograd(module, x, y, 5, "mse")[1])

@@ -41,5 +41,6 @@ def verify_like(program):
         window_values=network.tier.window_values,
         runs=stage.runs,
         paged=len(stage.paging.paged),
+        gradient_values=stage.gradient_values,
     )
     return verified(steps)

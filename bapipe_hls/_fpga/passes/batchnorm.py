@@ -8,6 +8,7 @@ anyway.
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from bapipe_hls._fpga.network import Network
 from bapipe_hls._ir.derivatives import fresh_like
@@ -48,14 +49,20 @@ def _without_sums(layer: Sequence[Primitive], given: Container[Buffer]) -> _Halv
 
 def _without_maps(layer: Sequence[Primitive], forward: Primitive, lanes: int) -> _Halves:
     """The two maps that make the gradient of x, if it has one. The forward pass finds its scale
-    after the cut, so that goes back as a copy."""
+    after the cut, so that goes back as a copy.
+
+    Where x is a slice or a broadcast, its gradient takes more than those two, and all of it stays.
+    """
     x, scale, _ = forward.inputs
-    maps = (i for i, p in enumerate(layer) if not p.reduced and p.operands[0] == x)
+    maps = (
+        i
+        for i, (p, following) in enumerate(pairwise(layer))
+        if p.operands[:1] == (x,) and following.operands[1:] == (scale, p.out)
+    )
     if (at := next(maps, None)) is None:
         return list(layer), []
     first, second, *rest = layer[at:]
-    upstream, factor, earlier = second.operands
-    assert factor == scale
+    upstream, _, earlier = second.operands
     returned, channels = fresh_like(scale, lanes), forward.extents_of(scale.loops)
     copying = Primitive(Op.MULTIPLY_ADD, channels, returned, (scale, 1.0), second.note)
     second = replace(second, operands=(upstream, returned, earlier))
