@@ -152,6 +152,8 @@ def _stage_changes(old: Stage, new: Stage) -> Iterator[str]:
         yield f"has a {shape.rows}x{shape.columns} array with {shape.vector_lanes} vector lanes"
     if new.paged != old.paged:
         yield f"pages {new.paged} weight tensor(s) from DRAM"
+    if new.gradient_values != old.gradient_values:
+        yield "has another window for gradients"
     if new.recomputes != old.recomputes:
         yield "recomputes" if new.recomputes else "does not recompute"
 
@@ -163,5 +165,6 @@ def _network_changes(old: NetworkOptions, new: NetworkOptions) -> Sequence[str]:
             new.band_values != old.band_values
         ),
         "gradients and optimizer state lie in DRAM": new.state_in_dram != old.state_in_dram,
+        "large weights are paged in other parts": new.window_values != old.window_values,
     }
     return [text for text, has_changed in changes.items() if has_changed]

@@ -131,8 +131,9 @@ def on_smaller_boards(path, **regions):
 
 def test_only_the_engine_that_does_not_fit_is_chosen_again(stored):
     _, plan, path = stored
-    again = edited(path, {"array_rows": 512})
+    again = edited(path, {"array_rows": 512, "gradient_values": 10**9})
     (notice,) = again.warnings
+    assert "has another window for gradients" in notice
     assert "stage 0 (" in notice
     assert "DSP where" in notice
     assert "It was fitted again" in notice
