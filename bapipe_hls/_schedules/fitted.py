@@ -4,8 +4,8 @@ This is list scheduling by the critical path. A free stage takes the most urgent
 has come, and for which it has room. A pass is as urgent as the longest chain of work that must wait
 for it. In a straight pipeline, a weight gradient only fills a gap.
 
-In a V, small changes in the urgencies give orders that differ by a percent or so. So several are
-made, with seeded noise, and the one that ends first is kept.
+Small changes in the urgencies give orders that differ by a few percent. So each attempt after the
+first adds seeded noise, and guesses how long the host's sums will wait for one another.
 """
 
 import heapq
@@ -17,7 +17,7 @@ from bapipe_hls._schedules.simulator import Route, StageTimes
 
 _KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
 _F, _B, _W = range(3)
-_MOST_TRIES, _MOST_PASSES = 32, 30_000  # in all those tries
+_MOST_ADDING = 12  # times a stage's own share of it
 _NOISE = 1.5  # times a micro-batch's passes in one run
 
 _Urgencies = list[list[list[float]]]
@@ -35,19 +35,20 @@ class _Work:
         self, times: Sequence[StageTimes], count: int, path: Sequence[int], room: Sequence[int]
     ) -> None:
         self.count, self.path, self.room = count, path, room
-        self.tails = [x.store_shared + _delay_of(x.download) + x.adding for x in times]
+        self.times = times
         self.seconds = [(x.forward, x.backward, x.weights) for x in times]
         # From the end of a pass until the next run has its result.
         onward = (x.activations_from.get(i, ()) for x, i in zip(times[1:], path, strict=False))
         back = (x.gradients_from.get(i, ()) for x, i in zip(times, path[1:], strict=False))
         self.delays = [*map(_delay_of, onward), 0.0], [0.0, *map(_delay_of, back)]
 
-    def urgencies(self) -> _Urgencies:
+    def urgencies(self, adding: float) -> _Urgencies:
         """The next micro-batch waits for the same pass, and a forward pass also waits for the
-        weight gradient that makes room for it."""
+        weight gradient that makes room for it. The sums of shared gradients wait for the last
+        one, and take `adding` times as long as their own stage's."""
         found = [[[0.0] * (self.count + room + 1) for _ in _KINDS] for room in self.room]
-        for own, tail in zip(found, self.tails, strict=True):
-            own[_W][self.count] = tail
+        for own, x in zip(found, self.times, strict=True):
+            own[_W][self.count] = x.store_shared + _delay_of(x.download) + adding * x.adding
         runs = list(zip(found, self.seconds, self.room, *self.delays, strict=True))
         for m in reversed(range(self.count)):
             after = 0.0  # the urgency of the pass that takes this one's message
@@ -61,13 +62,12 @@ class _Work:
                 own[_W] = [0.0] * self.count
         return found
 
-    def orders(self, urgency: _Urgencies, seed: int) -> tuple[float, list[list[Action]]]:
-        """When the last pass ends, and each stage's passes. A seed of 0 adds no noise."""
-        path, draw = self.path, random.Random(seed)
-        most = _NOISE * bool(seed) * sum(map(sum, self.seconds)) / len(path)
+    def orders(self, attempt: int) -> list[list[Action]]:
+        path, draw = self.path, random.Random(attempt)
+        urgency = self.urgencies(draw.uniform(1, _MOST_ADDING) if attempt else 1)
+        most = _NOISE * bool(attempt) * sum(map(sum, self.seconds)) / len(path)
         noise = [[most * draw.random() for _ in _KINDS] for _ in path]
         runs = [[run for run, at in enumerate(path) if at == i] for i in range(max(path) + 1)]
-        last = 0.0  # it includes the sums of shared gradients
         orders, free = [list[Action]() for _ in runs], [0.0] * len(runs)
         done, ready = ([[0] * len(_KINDS) for _ in path] for _ in range(2))
         ready[0][_F] = self.count
@@ -90,8 +90,6 @@ class _Work:
             orders[stage].append(Action(_KINDS[kind], done[run][kind], run=runs[stage].index(run)))
             done[run][kind] += 1
             end = free[stage] = now + self.seconds[run][kind]
-            if done[run][_W] == self.count:
-                last = max(last, end + self.tails[run])
             heapq.heappush(events, (end, True, run, kind))
             ready[run][_W] += kind == _B
             if (taker := run + (kind == _F) - (kind == _B)) == len(path):
@@ -100,7 +98,7 @@ class _Work:
                 arrival = end + self.delays[kind][run]
                 heapq.heappush(events, (arrival, False, taker, kind))
                 heapq.heappush(events, (arrival, True, taker, kind))
-        return last, orders
+        return orders
 
 
 def fitted_orders(
@@ -108,16 +106,10 @@ def fitted_orders(
     holds: Callable[[int, int, int], int],
     times: Sequence[StageTimes],
     micro_batches: int,
-    hurries: bool,
+    attempt: int,
 ) -> list[list[Action]]:
-    """Each stage's passes. `path_of` and `holds` are the schedule's, and `times` has each run's.
-
-    If it `hurries`, it makes only one order.
-    """
+    """Each stage's passes. `path_of` and `holds` are the schedule's, and `times` has each run's."""
     stages = len(times) // len(path_of(1))
     path = path_of(stages)
     room = [holds(stage, stages, run // stages) for run, stage in enumerate(path)]
-    work = _Work(times, micro_batches, path, room)
-    urgencies, tries = work.urgencies(), _MOST_PASSES // (len(_KINDS) * len(path) * micro_batches)
-    seeds = range(1 if hurries or len(path) == stages else min(max(tries, 1), _MOST_TRIES))
-    return min((work.orders(urgencies, seed) for seed in seeds), key=lambda x: x[0])[1]
+    return _Work(times, micro_batches, path, room).orders(attempt)

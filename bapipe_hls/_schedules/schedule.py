@@ -12,6 +12,7 @@ from bapipe_hls._schedules.simulator import Route, RunTimes, StageTimes, step_le
 
 Recomputes = Literal["never", "if needed", "always"]
 ActionLists = Sequence[Sequence[Action]]  # one for each stage
+_MOST_ATTEMPTS, _MOST_PASSES = 32, 10_000  # the second counts forward passes, in all attempts
 
 
 class Schedule(NamedTuple):
@@ -32,8 +33,8 @@ class Schedule(NamedTuple):
     streams: bool = False  # results leave while they are computed
     splits_backward: bool = False  # the weights' gradients have a pass of their own
     # Fits all stages' orders to the times of the runs of layers, given the number of micro-batches.
-    # The last argument asks it to hurry. The result may need no more memory than `holds` allows.
-    adapted: Callable[[Sequence[StageTimes], int, bool], ActionLists] | None = None
+    # The last argument numbers the attempt. The result may need no more memory than `holds` allows.
+    adapted: Callable[[Sequence[StageTimes], int, int], ActionLists] | None = None
     # `holds(stage, stages, run)` is the most micro-batches that `order` ever has in flight. It is
     # optional, and spares the search of a large cluster from listing every order to count them.
     holds: Callable[[int, int, int], float] | None = None
@@ -87,12 +88,22 @@ class Schedule(NamedTuple):
         """A whole step for every stage. `recomputes` says which stages recompute.
 
         Without each run's `times`, a schedule that adapts to them gives its fixed order. So it does
-        in a pipeline of which only some stages have replicas.
+        in a pipeline of which only some stages have replicas. Unless it `hurries`, one with two
+        runs in a stage makes several attempts, and keeps the fastest in the simulator.
         """
+        if hurries or not (times and self.adapted and placement.has_shared_stages):
+            return self._attempt(placement, recomputes, times, 0)
+        count = min(_MOST_PASSES // (len(placement.runs) * placement.micro_batches), _MOST_ATTEMPTS)
+        tried = (self._attempt(placement, recomputes, times, x) for x in range(max(count, 1)))
+        return min(tried, key=lambda lists: step_length(lists, times, self.streams)[0])
+
+    def _attempt(
+        self, placement: Placement, recomputes: Sequence[bool], times: RunTimes, attempt: int
+    ) -> list[Sequence[Action]]:
         lists = list(_lists(self, placement, tuple(recomputes)))
         for pipeline in set(placement.pipelines) if times and self.adapted else ():
             if self.adapted and (own := _times_within(pipeline, placement, times)):
-                orders = self.adapted(own, len(pipeline.micro_batches), hurries)
+                orders = self.adapted(own, len(pipeline.micro_batches), attempt)
                 for stage, order in zip(pipeline.stages, orders, strict=True):
                     lists[stage] = _whole_step(_placed(order, placement, stage), placement, stage)
         is_changed = times and self.adapted and placement.has_shared_stages

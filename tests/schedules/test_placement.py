@@ -1,5 +1,7 @@
 """One validator and one simulator take every placement."""
 
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -173,3 +175,20 @@ def test_a_fitted_v_with_long_early_runs_ends_near_its_bound():
     times = [{i: StageTimes(*early), 15 - i: StageTimes(*late)} for i in range(8)]
     seconds, _ = SCHEDULES["zb-v-auto"].step(placement, [False] * 8, times)
     assert 1 <= seconds / (7 * 12 + 16 * sum(early + late)) < 1.03
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_further_attempts_at_a_v_never_lose_to_the_first(seed):
+    draw, schedule = random.Random(seed), SCHEDULES["zb-v-auto"]
+    placement = on_path(schedule, [[4, 4]] * 3)
+
+    def times_of_a_run():
+        store, download, adding, *passes = (draw.uniform(0.2, 2) for _ in range(6))
+        way = (Hop("link", download),)
+        return StageTimes(*passes, store_shared=store, download=way, adding=adding)
+
+    times = [{run: times_of_a_run() for run in placement.runs_of(i)} for i in range(6)]
+    lists = schedule.action_lists(placement, [False] * 6, times)
+    validate(lists, placement, [schedule.slots(placement, i) for i in range(6)])
+    first, best = (schedule.step(placement, [False] * 6, times, x)[0] for x in (True, False))
+    assert best <= first

@@ -101,9 +101,8 @@ def test_a_v_verifies_on_a_card(tmp_path):
     _, plan = placed("zb-v", tmp_path)
     result = verify_on_boards(plan, "xrt", Options(tmp_path / "rig"))
     assert result.ok, result
-    assert {"forward of run 0", "weights of run 3", "store_shared"} < result.stages[
-        0
-    ].actions.keys()
+    timed = result.stages[0].actions.keys()
+    assert {"forward of run 0", "weights of run 3", "store_shared of run 0", "load_shared"} < timed
 
 
 def training_command(name, folder, **options):
