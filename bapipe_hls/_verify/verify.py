@@ -4,6 +4,7 @@ The checked emulation's results must match the NumPy reference, its cycles must 
 the C++ must pass the checks of `static`, and the fast emulation must give the same bits.
 """
 
+import gc
 import math
 import time
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ from bapipe_hls._verify.scheduling.clang import find_tools
 from bapipe_hls._verify.static import NO_CLANG, Findings, ModelledLoop, check_sources
 from bapipe_host.manifest import StageManifest
 
+_LARGE_STATE = 1 << 29  # values, in all stages together
 # Two float32 runs differ from float64 by errors of one size, but not by the same errors.
 _ROUNDING_SPREAD = 4
 
@@ -111,11 +113,17 @@ def verify(
             x for pair in zip(devices, manifest.stages, strict=True) for x in _mistimed(*pair)
         ]
 
+        is_large = sum(x.layout.state.size for x in design.programs) > _LARGE_STATE
+        if is_large:  # memory then holds one run's state at a time
+            del devices
+            gc.collect()
+
         def check_fast_build() -> list[str]:
             return fast_build_faults(exercise, fast_libraries(), found, seconds)
 
         # After any other fault, the fast build's behaviour may be undefined.
-        early = beside.submit(check_fast_build) if is_long and not broken and not of_run else None
+        is_early = is_long and not (is_large or broken or of_run)
+        early = beside.submit(check_fast_build) if is_early else None
         gradient_error, faults, notes = _compare(design, exercise, found, observations)
         faults += of_run
         fast_faults = early.result() if early else []

@@ -1,9 +1,12 @@
 """`verify` checks replicated stages, and stages with two runs of layers, as it checks any other."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 from bapipe_hls._planner.plan import design_of
+from bapipe_hls._verify import verify as verifying
 from bapipe_hls._verify.verify import verify
 from support.autograd import pipeline_gradients, random_data
 from support.designs import checked, verify_by_running
@@ -24,6 +27,27 @@ def test_a_v_with_everything_in_dram_verifies_and_takes_its_gradients_norm():
         pipeline.share_tied_gradients()
         norm = np.linalg.norm(np.concatenate([x.ravel() for x in gradients.values()]))
         assert pipeline._gradient_norm() == pytest.approx(norm, rel=1e-6)
+
+
+def test_a_large_plans_devices_are_freed_before_the_reference_runs(monkeypatch):
+    memories, were_freed = [], []
+    connected, compare = verifying.connected, verifying._compare
+
+    def watched(*args):
+        devices = connected(*args)
+        memories.extend(weakref.ref(x._dram) for x in devices)
+        return devices
+
+    def comparing(*args):
+        were_freed.extend(x() is None for x in memories)
+        return compare(*args)
+
+    monkeypatch.setattr(verifying, "connected", watched)
+    monkeypatch.setattr(verifying, "_compare", comparing)
+    monkeypatch.setattr(verifying, "_LARGE_STATE", 0)
+    plan = plan_for(exported()[1], "zb-v", optimizer="adam", **IN_DRAM)
+    assert verify_by_running(design_of(plan)).ok
+    assert set(were_freed) == {True}
 
 
 @pytest.mark.slow
