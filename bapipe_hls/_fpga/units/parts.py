@@ -38,8 +38,8 @@ PAIRED_GROUP = {  # with two products in a DSP, by the bits of its wider port
 }
 FLOAT_GROUP = {4: Cost(0, 669, 1447), 8: Cost(0, 2386, 4936), 16: Cost(0, 9013, 18_065)}
 CONVERTER = {  # of one column, by the bits of a mantissa and the blocks in the column
-    16: {1: Cost(0, 187, 216), 2: Cost(0, 490, 452), 3: Cost(0, 853, 647), 4: Cost(0, 1104, 927)},
-    8: {1: Cost(0, 128, 148), 2: Cost(0, 363, 333), 3: Cost(0, 621, 482), 4: Cost(0, 803, 663)},
+    16: {1: Cost(0, 187, 216), 2: Cost(0, 494, 452), 3: Cost(0, 853, 647), 4: Cost(0, 1112, 927)},
+    8: {1: Cost(0, 128, 148), 2: Cost(0, 365, 333), 3: Cost(0, 621, 482), 4: Cost(0, 803, 663)},
 }
 DRAIN_LANE = Cost(0, 39, 34)
 QUANTISER = {8: Cost(0, 66, 36), 16: Cost(0, 103, 61)}  # by the bits of a mantissa
@@ -69,8 +69,8 @@ DISTANCE = Cost(0, 91, 64)  # what an entry adds to an origin
 VECTOR_LANE = Cost(0, 137, 257)  # its operands, and its way out
 LANE_SELECTS = Cost(0, 161, 100)  # the comparator and multiplexers around a lane's arithmetic
 LANE_MAXIMUM, LANE_MASK, LANE_CLIP = Cost(0, 79, 33), Cost(0, 2, 1), Cost(0, 54, 65)
-VECTOR_CONTROL = Cost(0, 213, 151)
-CURVE_LANE, CURVE_OCTAVES, COIN = Cost(4, 658, 330), Cost(2, 32, 0), Cost(0, 495, 505)
+VECTOR_CONTROL = Cost(0, 214, 151)
+CURVE_LANE, CURVE_OCTAVES, COIN = Cost(4, 659, 330), Cost(2, 32, 0), Cost(0, 495, 505)
 ROUNDER = Cost(0, 19, 32)  # from float32 to bf16
 STREAM_PORT = Cost(0, 520, 1028)
 
