@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bapipe_hls._cluster.cluster_spec import parse_cluster
-from bapipe_hls._planner.execution import summed
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.gpu_model.cost_model import GpuCostModel
 from bapipe_hls._planner.gpu_model.profile import Node, Overheads, Profile, Seconds
@@ -118,6 +117,6 @@ def test_no_simulated_step_beats_the_bound_that_prunes_the_search(placed, data):
         return StageTimes(f, b, w * schedule.splits_backward, f * again, update=update)
 
     times = [{run: drawn() for run in placement.runs_of(stage)} for stage in stages]
-    lists = schedule.action_lists(placement, [again] * len(times), summed(times))
+    lists = schedule.action_lists(placement, [again] * len(times), times)
     step = max(event.end for event in timeline(lists, times, schedule.streams))
     assert least_step_seconds(placement, [list(x.values()) for x in times]) <= step
