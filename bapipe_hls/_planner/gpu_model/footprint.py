@@ -70,6 +70,11 @@ class Footprint:
             self.gradients[maker + 1 : reader + 1] += size * has_gradient
         self._inputs = self.activations.copy()
         self._inputs[0] *= not profile.shares_batch
+        # What waits for a weight's gradient includes the layer's input, which may lie in the batch.
+        lent = profile.input_bytes if profile.shares_batch else {}
+        self._lent = running_totals(
+            min(x.waiting_bytes or 0, sum(lent.get(name, 0) for name in x.sources)) for x in nodes
+        )
         # Before a stage, an activation comes while a gradient leaves; after it, a gradient comes.
         self._before = (self.activations + self.gradients) * profile.counts_buffers
         self._before[0], self._after = 0, self.gradients * (1 + profile.counts_buffers)
@@ -87,6 +92,7 @@ class Footprint:
         at_end = (whole - 1) * self.kept[end] + load.waiting * self._waiting[end] + self._after[end]
         if self.is_plain:  # which spares the search of a deep model its largest tables
             return at_end + self.kept[end] - at_first
+        at_first = at_first + load.waiting * (first == 0) * self._lent[end]
         if splits:
             early = self._early.within(first, end) + self._waiting[end]
             late = self._late.within(first, end) + self.kept[first] - self._waiting[first]

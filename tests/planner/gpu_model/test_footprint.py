@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from bapipe_hls._planner.gpu_model.footprint import Footprint, loads_of
+from bapipe_hls._planner.gpu_model.footprint import Footprint, Load, loads_of
 from bapipe_hls._planner.gpu_model.profile import Node, Profile
 from bapipe_hls._schedules.actions import Kind, most_in_flight
 from bapipe_hls._schedules.registry import SCHEDULES
@@ -45,6 +45,19 @@ def random_node(name, draw):
     kept, scratch, early, late, waiting = (draw.randint(0, 9) ** 2 for _ in range(5))
     sizes = {"scratch_bytes": scratch, "halves_scratch_bytes": (early, late)}
     return Node(name, (), {}, 0, kept, waiting_bytes=waiting, **sizes)
+
+
+def test_a_weights_gradient_that_waits_holds_no_copy_of_a_shared_batch():
+    """Each layer waits with its input and its output's gradient. Only a later stage is sent `x`."""
+    nodes = tuple(Node(name, ("x",), {}, 10, 0, waiting_bytes=110) for name in "ab")
+
+    def for_each_that_waits(first, end, shares_batch):
+        footprint = Footprint(Profile("", 1, {"x": 100}, nodes, shares_batch=shares_batch))
+        return np.ptp([footprint.peak(first, end, Load(1, x), False, True) for x in (1, 2)])
+
+    assert for_each_that_waits(0, 2, shares_batch=False) == 220
+    assert for_each_that_waits(0, 2, shares_batch=True) == 20
+    assert for_each_that_waits(1, 2, shares_batch=True) == 110
 
 
 @pytest.mark.parametrize("seed", range(12))
