@@ -1,7 +1,10 @@
 """A device that interprets a stage's routines instead of running its kernel."""
 
+import tempfile
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from bapipe_hls._ir.interpreter import numbers
 from bapipe_hls._ir.interpreter.interpreter import Interpreter
 from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._schedules.actions import Edge
-from bapipe_host.manifest import Manifest, Receiver
+from bapipe_host.manifest import KernelAction, Manifest, Receiver
 from bapipe_host.packing import Array
 
 Observations = Mapping[int, Mapping[Buffer, Array]]  # the kernel's buffers, by micro-batch
@@ -22,6 +25,19 @@ Observations = Mapping[int, Mapping[Buffer, Array]]  # the kernel's buffers, by 
 _ARRIVES_FROM = {Awaits.ACTIVATIONS: "previous", Awaits.GRADIENTS: "next"}
 _LEAVES_FOR = {Place.PREVIOUS_STAGE: "previous", Place.NEXT_STAGE: "next"}
 _NOTHING = np.zeros(0, np.float32)
+_MOST_STATE_IN_MEMORY = 1 << 28  # bytes, in one stage
+# An action on a whole state needs several times its memory, so the stages take turns at those.
+_WHOLE_STATE = threading.Lock()
+
+
+def _blank_state(size: int, exact: bool) -> Array:
+    """A large one is mapped from a file, so that the system can page it out."""
+    zeros = np.zeros(size, float if exact else np.float32)
+    if zeros.nbytes <= _MOST_STATE_IN_MEMORY:
+        return zeros
+    with tempfile.TemporaryFile() as file:
+        zeros.tofile(file)  # a sparse file would meet a full disk with a crash
+        return np.asarray(np.memmap(file, zeros.dtype))
 
 
 class ReferenceDevice:
@@ -44,7 +60,7 @@ class ReferenceDevice:
         self._index, self._links, self._observations = index, links, observations
         self._rows = None if exact else program.shape.rows
         state = program.layout.state
-        image = np.zeros(state.size, float if exact else np.float32)
+        image = _blank_state(state.size, exact)
         self._state = {b: image[start : start + b.size] for b, start in state.offsets.items()}
         # The buffers of each run and micro-batch.
         self._in_flight: dict[tuple[int, int], dict[Buffer, Array]] = defaultdict(self._state.copy)
@@ -52,8 +68,8 @@ class ReferenceDevice:
         self._addresses: dict[str, int] = {}  # for each side, where its next message goes
         self._tokens = Counter[str]()  # for each side, how many of its messages wait
         self.streamed_in = self.streamed_out = _NOTHING  # in the latest call
-        self.buffers: Mapping[Buffer, Array] = {}  # as that call left them
-        self.keeps = False  # whether those include the ones that nothing reads any more
+        self.buffers: Mapping[Buffer, Array] = {}  # as that call left them, if it `keeps` them
+        self.keeps = False
 
     def listen(self, receiver: Receiver, offset: int, values: int, messages: int) -> None:
         """Unless the host waits for the receiver, each pass takes its message from the queue."""
@@ -75,7 +91,12 @@ class ReferenceDevice:
             link.close()
 
     def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
-        row, layout = self._stage.actions[action], self._layout
+        row = self._stage.actions[action]
+        with nullcontext() if row.name in (*EACH_MICRO_BATCH, "predict") else _WHOLE_STATE:
+            self._run(row, seed, incoming, outgoing)
+
+    def _run(self, row: KernelAction, seed: int, incoming: Array, outgoing: Array) -> None:
+        layout = self._layout
         name, micro_batch = layout.routine_for(row.name, row.run), row.micro_batch
         messages, network = layout.messages[name], layout.network
         inbox = layout.inbox_address(row.position)
@@ -100,7 +121,7 @@ class ReferenceDevice:
         self._unpack(messages.inbox, arrived, interpreter)
         self._unpack(messages.from_host, incoming, interpreter)
         interpreter.run(layout.routines[name].primitives, () if self.keeps else self._only_in(name))
-        self.buffers = interpreter.memory
+        self.buffers = interpreter.memory if self.keeps else {}
         result = self._packed(messages.out, interpreter)
         if side := _LEAVES_FOR.get(messages.out.place):
             self.streamed_out = result

@@ -25,7 +25,7 @@ from bapipe_hls._codegen.sources import kernel_sources
 from bapipe_hls._executor.reference import Observations, reference_devices
 from bapipe_hls._planner.fpga_model.design import FpgaDesign
 from bapipe_hls._verify.comparison import SEED, TOLERANCE, Exercise, Outcome, errors
-from bapipe_hls._verify.observer import observe
+from bapipe_hls._verify.observer import observing
 
 TRIALS = 3
 _NUDGE = 2.0**-20  # of each trained value: eight times float32's precision
@@ -122,8 +122,10 @@ def _compared(design: FpgaDesign, exercise: Exercise, found: Outcome) -> _Compar
 def _emulations_choices(design: FpgaDesign, exercise: Exercise, lead: Outcome) -> Observations:
     manifest = exercise.manifest
     devices = connected(CheckedDevice, manifest, build_all(kernel_sources(design), checked=True))
-    observations = observe(design, manifest, devices, len(exercise.batch) // design.samples)
-    exercise.on(devices, lead)
+    with observing(
+        design, manifest, devices, len(exercise.batch) // design.samples
+    ) as observations:
+        exercise.on(devices, lead)
     return observations
 
 

@@ -1,5 +1,6 @@
 """One seeded training step that any devices can run, and how its results are compared."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -40,10 +41,13 @@ def errors(found: Tensors, expected: Tensors) -> dict[str, float]:
     return result
 
 
+def digest_of_bits(values: Array) -> bytes:
+    """All NaNs are alike, since their sign and payload follow the order of the operands."""
+    return hashlib.sha256(np.where(np.isnan(values), np.nan, values).tobytes()).digest()
+
+
 def same_bits(found: Array, expected: Array) -> bool:
-    """Any NaN equals any other, since its sign and payload follow the order of the operands."""
-    ours, theirs = (np.where(np.isnan(x), np.nan, x).tobytes() for x in (found, expected))
-    return ours == theirs
+    return digest_of_bits(found) == digest_of_bits(expected)
 
 
 def _norm(values: Array) -> float:

@@ -10,16 +10,24 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bapipe_hls._backends.emulator.devices import EmulatedDevice, connected
 from bapipe_hls._errors import RunError
 from bapipe_hls._text import ending, listed
-from bapipe_hls._verify.comparison import Exercise, Outcome, same_bits
+from bapipe_hls._verify.comparison import Exercise, Outcome, digest_of_bits
 
 _START_SECONDS = 120
 _SLOWEST = 10  # times the checked build's run, which is much the slower of the two
 _LAST_WORDS = 1000
 _ADVICE = "; do not train with this compiler: set CXX to another, such as clang++ or g++"
+
+
+class _Digests(NamedTuple):
+    """An `Outcome`, without the gigabytes of a large model's tensors."""
+
+    results: dict[str, dict[str, bytes]]
+    non_finite_stages: list[int]
 
 
 def fast_build_faults(
@@ -40,14 +48,23 @@ def fast_build_faults(
     if child.returncode:
         said = child.stderr[-_LAST_WORDS:].decode(errors="replace").strip()
         return [f"the fast build {ending(child.returncode)}{said and f' ({said})'}{_ADVICE}"]
-    return [fault + _ADVICE for fault in _differences(pickle.loads(child.stdout), checked)]
+    fast = _Digests(*pickle.loads(child.stdout))
+    return [x + _ADVICE for x in _differences(fast, _digested(checked))]
 
 
-def _differences(fast: Outcome, checked: Outcome) -> list[str]:
+def _digested(outcome: Outcome) -> _Digests:
+    results = {
+        kind: {name: digest_of_bits(x) for name, x in tensors.items()}
+        for kind, tensors in outcome.results.items()
+    }
+    return _Digests(results, outcome.non_finite_stages)
+
+
+def _differences(fast: _Digests, checked: _Digests) -> list[str]:
     faults = [
         f"the fast build differs from the checked one in the {kind} of {listed(names)}"
         for kind, tensors in checked.results.items()
-        if (names := [x for x in tensors if not same_bits(fast.results[kind][x], tensors[x])])
+        if (names := [x for x in tensors if fast.results[kind][x] != tensors[x]])
     ]
     if fast.non_finite_stages != checked.non_finite_stages:
         faults.append("the fast build and the checked one disagree on infinity or NaN")
@@ -63,7 +80,7 @@ def _main() -> None:
     except RunError as error:
         sys.exit(str(error))
     with answer:
-        pickle.dump(outcome, answer)
+        pickle.dump(tuple(_digested(outcome)), answer)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ reference is given these records, so that it makes the kernel's choice wherever 
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -25,15 +26,20 @@ from bapipe_host.manifest import KernelAction, Manifest
 from bapipe_host.packing import Array, bf16_bits
 
 
-def observe(
+@contextmanager
+def observing(
     design: FpgaDesign, manifest: Manifest, devices: Sequence[CheckedDevice], micro_batches: int
-) -> Observations:
+) -> Iterator[Observations]:
     """The records of that many micro-batches, which fill as the devices run."""
     wanted = deciding_buffers(design.network)
     records: list[dict[Buffer, Array]] = [{} for _ in range(micro_batches)]
     for device, program, stage in zip(devices, design.programs, manifest.stages, strict=True):
         device.on_retire = Observer(device, program, stage.actions, wanted, records)
-    return dict(enumerate(records))
+    try:
+        yield dict(enumerate(records))
+    finally:
+        for device in devices:
+            device.on_retire = None  # or the two would keep each other's memory in use
 
 
 def deciding_buffers(network: Network) -> frozenset[Buffer]:

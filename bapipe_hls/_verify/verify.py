@@ -4,13 +4,14 @@ The checked emulation's results must match the NumPy reference, its cycles must 
 the C++ must pass the checks of `static`, and the fast emulation must give the same bits.
 """
 
-import gc
 import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,13 +36,13 @@ from bapipe_hls._verify.comparison import (
     seeded_exercises,
 )
 from bapipe_hls._verify.fast_build import fast_build_faults
-from bapipe_hls._verify.observer import observe
+from bapipe_hls._verify.observer import observing
 from bapipe_hls._verify.rules.checks import require_libclang
 from bapipe_hls._verify.scheduling.clang import find_tools
 from bapipe_hls._verify.static import NO_CLANG, Findings, ModelledLoop, check_sources
 from bapipe_host.manifest import StageManifest
 
-_LARGE_STATE = 1 << 29  # values, in all stages together
+_LARGE_STATE = 1 << 29  # values in all stages, beyond which memory holds one run at a time
 # Two float32 runs differ from float64 by errors of one size, but not by the same errors.
 _ROUNDING_SPREAD = 4
 
@@ -93,44 +94,64 @@ def verify(
     with closing(TaskThread("verify")) as beside:
         compiling = beside.submit(partial(build_all, kernels, checked=True))
         written = check_sources(design.kernels, kernels)
-        devices = connected(CheckedDevice, manifest, compiling.result())
-        fast_libraries = cache(partial(build_all, kernels, checked=False))
+        libraries, fast_libraries = (
+            compiling.result(),
+            cache(partial(build_all, kernels, checked=False)),
+        )
         if is_long := any(map(is_long_to_check, kernels)):
             beside.submit(fast_libraries)
-        observations = observe(design, manifest, devices, count)
-
-        start = time.monotonic()
-        try:
-            found = exercise.on(devices)
-        except StreamError as error:
-            stages = list(map(_after_run, devices, manifest.stages, design.kernels, written))
-            return Verification(False, math.inf, count, stages, [str(error)], [])
-        seconds = time.monotonic() - start
-        stages = list(map(_after_run, devices, manifest.stages, design.kernels, written))
+        stages, of_run, found, observations, seconds = _run(
+            design, exercise, libraries, written, count
+        )
+        if found is None:
+            return Verification(False, math.inf, count, stages, of_run, [])
         broken = any(stage.rule_violations for stage in stages)
-        of_run = [f"stage {index} met infinity or NaN" for index in found.non_finite_stages]
-        of_run += [
-            x for pair in zip(devices, manifest.stages, strict=True) for x in _mistimed(*pair)
-        ]
-
-        is_large = sum(x.layout.state.size for x in design.programs) > _LARGE_STATE
-        if is_large:  # memory then holds one run's state at a time
-            del devices
-            gc.collect()
 
         def check_fast_build() -> list[str]:
             return fast_build_faults(exercise, fast_libraries(), found, seconds)
 
         # After any other fault, the fast build's behaviour may be undefined.
+        is_large = sum(x.layout.state.size for x in design.programs) > _LARGE_STATE
         is_early = is_long and not (is_large or broken or of_run)
         early = beside.submit(check_fast_build) if is_early else None
         gradient_error, faults, notes = _compare(design, exercise, found, observations)
         faults += of_run
+        del observations  # the fast build may need their memory
         fast_faults = early.result() if early else []
         if not faults and not broken:
             faults = fast_faults if early else check_fast_build()
     notes += [NO_CLANG] * (not find_tools())
     return Verification(not faults and not broken, gradient_error, count, stages, faults, notes)
+
+
+class _Run(NamedTuple):
+    stages: list[StageCheck]
+    faults: list[str]
+    outcome: Outcome | None  # None if a stream link failed
+    observations: Observations
+    seconds: float
+
+
+def _run(
+    design: FpgaDesign,
+    exercise: Exercise,
+    libraries: Sequence[Path],
+    written: Sequence[Findings],
+    micro_batches: int,
+) -> _Run:
+    """Runs the checked build. Its devices are freed before the reference needs their memory."""
+    manifest, start = exercise.manifest, time.monotonic()
+    devices = connected(CheckedDevice, manifest, libraries)
+    with observing(design, manifest, devices, micro_batches) as observations:
+        try:
+            found = exercise.on(devices)
+        except StreamError as error:
+            found, faults = None, [str(error)]
+    if found:
+        faults = [f"stage {index} met infinity or NaN" for index in found.non_finite_stages]
+        faults += [x for own in map(_mistimed, devices, manifest.stages) for x in own]
+    stages = list(map(_after_run, devices, manifest.stages, design.kernels, written))
+    return _Run(stages, faults, found, observations, time.monotonic() - start)
 
 
 def _compare(

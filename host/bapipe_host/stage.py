@@ -75,14 +75,14 @@ class _Unqueued:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._call = 0, 0, np.zeros(0, np.float32)
+        self._calls: deque[tuple[int, int, Array]] = deque(maxlen=1)
 
     def submit(self, action: int, seed: int, incoming: Array) -> None:
-        self._call = action, seed, incoming
+        self._calls.append((action, seed, incoming))
 
     def collect(self, outgoing: Array) -> Times:
         start = time.perf_counter()
-        self._device.call(*self._call, outgoing)
+        self._device.call(*self._calls.pop(), outgoing)
         end = time.perf_counter()
         return Times(start, start, start, end, end)
 

@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
+from bapipe_hls._executor import reference
 from bapipe_hls._planner.plan import design_of
 from bapipe_hls._verify import verify as verifying
 from bapipe_hls._verify.verify import verify
@@ -29,7 +30,8 @@ def test_a_v_with_everything_in_dram_verifies_and_takes_its_gradients_norm():
         assert pipeline._gradient_norm() == pytest.approx(norm, rel=1e-6)
 
 
-def test_a_large_plans_devices_are_freed_before_the_reference_runs(monkeypatch):
+def test_the_checked_devices_are_freed_before_the_reference_runs(monkeypatch):
+    """That runs here with its state in files, as it does for a large plan."""
     memories, were_freed = [], []
     connected, compare = verifying.connected, verifying._compare
 
@@ -44,7 +46,7 @@ def test_a_large_plans_devices_are_freed_before_the_reference_runs(monkeypatch):
 
     monkeypatch.setattr(verifying, "connected", watched)
     monkeypatch.setattr(verifying, "_compare", comparing)
-    monkeypatch.setattr(verifying, "_LARGE_STATE", 0)
+    monkeypatch.setattr(reference, "_MOST_STATE_IN_MEMORY", 0)
     plan = plan_for(exported()[1], "zb-v", optimizer="adam", **IN_DRAM)
     assert verify_by_running(design_of(plan)).ok
     assert set(were_freed) == {True}

@@ -102,10 +102,10 @@ class CheckedDevice(EmulatedDevice):
     ) -> None:
         super().__init__(manifest, index, library, fabric)
         self.counted: list[tuple[int, int]] = []  # each action that ran, and its cycles
-        self.on_retire: Callable[[int, int], None] = lambda _action, _entry: None
+        self.on_retire: Callable[[int, int], None] | None = None
 
     def call(self, action: int, seed: int, incoming: Array, outgoing: Array) -> None:
-        observer = Observer(lambda entry: self.on_retire(action, entry))
+        observer = Observer(lambda entry: self.on_retire and self.on_retire(action, entry))
         self._library.bapipe_observe(observer)
         start = self._library.bapipe_cycle()
         super().call(action, seed, incoming, outgoing)
