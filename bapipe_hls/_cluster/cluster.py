@@ -37,8 +37,8 @@ class Worker:
     aurora_cores: int = 0  # that lie in this region, for its board's cables
     may_stream: bool = False  # it has another region or an Aurora link beside it
     served: tuple[int, ...] = ()  # for each receiver that may lie here, the region of its stage
-    # Streams that pass through: between the cables and the first or last region, and on their way
-    # to its own stage's receiver in the next region.
+    # Streams that may pass through: between the cables and the first or last region, and in a
+    # cramped region, between its neighbours or on their way to its own stage's receiver.
     relays: int = 0
 
     @property
@@ -59,6 +59,12 @@ class Worker:
     @property
     def hertz(self) -> float:
         return self.board.clock.mhz * 1e6
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether it is a region that has lost much to its board's shell."""
+        board = self.device
+        return isinstance(board, Board) and board.receivers_region(self.region) != self.region
 
     @cached_property
     def kind(self) -> object:
@@ -145,7 +151,7 @@ class Cluster:
                 relays = 2 * (
                     (before and 0 < region < ports) or (after and ports < region < regions[-1])
                 )
-                relays += bool(homes) and 0 < region < homes[region]
+                relays += 2 * (bool(homes) and 0 < region < homes[region])
                 workers.append(Worker(device, position, region, cores, bool(homes), served, relays))
         return workers
 

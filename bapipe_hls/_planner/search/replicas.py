@@ -42,6 +42,19 @@ def groupings(cluster: Cluster, counts: Sequence[int]) -> Iterator[Groups]:
         yield _in_order(workers, counts)
 
 
+def cramped_last(groups: Groups) -> Groups | None:
+    """Another order, if a pipeline's last board has a cramped region that is not its last stage.
+
+    Each stage of a V holds late layers, which need memory, except the last: its two runs are the
+    model's middle. It also starts latest, and a small region loses least by that.
+    """
+    for stage, group in enumerate(groups[:-1]):
+        pairs = zip(group, groups[-1], strict=False)
+        if all(x.is_cramped and x.position == last.position for x, last in pairs):
+            return [*groups[:stage], *groups[stage + 1 :], group]
+    return None
+
+
 def _in_order(workers: Sequence[Worker], counts: Sequence[int]) -> Groups:
     return [workers[a:b] for a, b in pairwise(accumulate(counts, initial=0))]
 

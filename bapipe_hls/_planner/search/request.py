@@ -12,7 +12,7 @@ from bapipe_hls._planner.cost_model import CostModel
 from bapipe_hls._planner.routes import all_stream
 from bapipe_hls._planner.search.cuts import Configuration
 from bapipe_hls._planner.search.partitioner import Groups, Partitioner
-from bapipe_hls._planner.search.replicas import groupings, proposals
+from bapipe_hls._planner.search.replicas import cramped_last, groupings, proposals
 from bapipe_hls._recipe.recipe import MAX_PASSES
 from bapipe_hls._schedules.one_f_one_b import SYNCHRONOUS
 from bapipe_hls._schedules.placement import Placement
@@ -131,10 +131,11 @@ class Request:
             ideal = Partitioner(costs, self.cluster, everyone, [0]).ideal_seconds
             if costs.micro_batches * ideal > _HOPELESS * to_beat:
                 continue
+            proposed = [] if self.replicas else [*proposals(costs, self.cluster, lengths, to_beat)]
+            turned = filter(None, map(cramped_last, (*given, *proposed)))
             found += [x for groups in given for x in self.on(costs, groups, [2])]
-            if not self.replicas:
-                proposed = proposals(costs, self.cluster, lengths, to_beat)
-                found += [x for groups in proposed for x in self.on(costs, groups)]
+            found += [x for groups in proposed for x in self.on(costs, groups)]
+            found += [x for groups in turned for x in self.on(costs, groups, [2])]
         return found
 
 
