@@ -1,13 +1,13 @@
 """The host's arithmetic on tied and replicated parameters.
 
 After its last pass, each run of layers that holds any sends their gradients and pending statistics
-in a `store_shared` message. The host adds its replicas' messages while other runs still compute.
-Before the update, each stage gets the sums of the gradients and the merged statistics back.
+in a `store_shared` message. While other runs still compute, the host adds its replicas' messages
+and uploads the sums. Before the update, each stage loads those and the merged statistics.
 """
 
 import threading
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -50,9 +50,25 @@ def _replicas_like(images: StageImages) -> _Replicas:
     return _Replicas([], parts, trained, [x for x in moved if x not in trained])
 
 
+def _tied_among(copies: Iterable[CopyMap]) -> set[str]:
+    """The parameters of which two copies hold the same value. A split layer's parts do not."""
+    origins = defaultdict[str, list[Array]](list)
+    for mapped in copies:
+        origins[mapped.copy.name].append(mapped.origins)
+    several = ((name, own) for name, own in origins.items() if len(own) > 1)
+    return {name for name, own in several if np.bincount(np.concatenate(own)).max(initial=0) > 1}
+
+
 class Exchange:
-    def __init__(self, images: Sequence[StageImages]) -> None:
-        self._images = images
+    """`send_ahead` takes a stage, a place in its reply, the values there and the task that sums
+    them."""
+
+    def __init__(
+        self,
+        images: Sequence[StageImages],
+        send_ahead: Callable[[int, int, Array, Future[None]], None],
+    ) -> None:
+        self._images, self._send_ahead = images, send_ahead
         groups: dict[tuple[int, ...], _Replicas] = {}
         for stage, own in enumerate(images):
             if any(x.copy.shared_offset >= 0 for x in own.copies):
@@ -62,8 +78,7 @@ class Exchange:
         self._groups = list(groups.values())
         # For each stage that holds any shared copy, the number of its group.
         self.holders = {stage: i for i, group in enumerate(self._groups) for stage in group.stages}
-        uses = Counter(x.copy.name for group in self._groups for x in group.trained)
-        self._tied = {name for name, count in uses.items() if count > 1}
+        self._tied = _tied_among(x for group in self._groups for x in group.trained)
         self._momenta = {x.copy.name: x.copy.momentum for y in self._groups for x in y.running}
         self._totals: list[Array] = []  # the latest message for each group
         self.stored: dict[tuple[int, int], Array] = {}  # this step's messages, by stage and run
@@ -97,6 +112,17 @@ class Exchange:
                 messages = [self.stored[i, run] for i in group.stages]
                 adding = partial(_add, messages, total[group.parts[run]])
                 self._sums.append(self._adder.submit(adding))
+                if (final := self._final_part(group, run)).stop > final.start:
+                    for replica in group.stages:
+                        self._send_ahead(replica, final.start, total[final], self._sums[-1])
+
+    def _final_part(self, group: _Replicas, run: int) -> slice:
+        """What `replies` will not change of a run's sums. Its statistics follow its gradients."""
+        part = group.parts[run]
+        if any(x.copy.name in self._tied for x in group.trained):
+            return slice(0, 0)
+        later = (x.copy.shared_offset for x in group.running if x.copy.shared_offset >= part.start)
+        return slice(part.start, min([part.stop, *later]))
 
     def loaded(self, values: Tensors) -> None:
         self._statistics = {name: np.array(values[name], np.float32) for name in self._momenta}

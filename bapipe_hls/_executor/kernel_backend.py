@@ -120,6 +120,7 @@ class KernelBackend(KernelState):
 
         def run_stage(stage: int, transport: Transport[Array]) -> Array:
             driver = self._threads.drivers[stage]
+            self._threads.finish_uploads(stage)  # of a step that was discarded
             driver.run("clear")  # it finds a bad cable before any receiver is left waiting on it
             await_message = start_receivers(driver, self._threads.listeners[stage], lists[stage])
 

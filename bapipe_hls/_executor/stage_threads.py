@@ -1,6 +1,7 @@
 """Runs a task for every stage at once, on threads here and in the run's other processes."""
 
 import io
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -89,15 +90,37 @@ class StageThreads:
             i: {x.name: TaskThread(x.name) for x in driver.manifest.receivers if x.kinds > 1}
             for i, driver in self.drivers.items()
         }
+        self._uploaders = {
+            i: TaskThread(f"stage_{i}_uploader")
+            for i, driver in self.drivers.items()
+            if driver.send_ahead and any(x.name == "load_shared" for x in driver.manifest.actions)
+        }
+        self._uploads: dict[int, deque[Future[None]]] = {i: deque() for i in self._uploaders}
         self._on_boards = bool(self.feeders)
         self._failure: str | None = None
 
     def close(self) -> None:
         """Waits for the threads to end, except those that are stuck in a call to a device."""
         listeners = ((i, x) for i, own in self.listeners.items() for x in own.values())
-        for index, worker in (*self._workers.items(), *self.feeders.items(), *listeners):
+        helpers = (*self.feeders.items(), *self._uploaders.items(), *listeners)
+        for index, worker in (*self._workers.items(), *helpers):
             while not worker.ends(SLICE_SECONDS) and not self.drivers[index].stall():
                 pass
+
+    def send_ahead(self, stage: int, start: int, values: Array, ready: Future[None]) -> None:
+        """Uploads those sums once they are `ready`, if the stage is here and can take them."""
+        if stage in self._uploaders and (send := self.drivers[stage].send_ahead):
+
+            def upload() -> None:
+                ready.result()
+                send(start, values)
+
+            self._uploads[stage].append(self._uploaders[stage].submit(upload))
+
+    def finish_uploads(self, stage: int) -> None:
+        """Call it within a task, so that an upload that sticks is noticed."""
+        while uploads := self._uploads.get(stage):
+            uploads.popleft().result()
 
     def _links(self) -> dict[Edge, Link]:
         """A new link for each relayed edge that has an end in this process."""

@@ -37,7 +37,7 @@ class KernelState:
         self._loaded: Tensors = {}
         self._trained = [stage.trained for stage in self._images]
         self._shapes = {x.copy.name: x.copy.shape for own in self._trained for x in own}
-        self._exchange = Exchange(self._images)
+        self._exchange = Exchange(self._images, threads.send_ahead)
         self._unshared = 0  # the micro-batches that have run since the latest exchange
 
     def _on_all(
@@ -52,6 +52,7 @@ class KernelState:
         def answer(stage: int, _: object) -> Array:
             if only is not None and stage not in only:
                 return np.zeros(0, np.float32)
+            self._threads.finish_uploads(stage)
             return self._threads.drivers[stage].run(action, message(stage) if message else None)
 
         return self._threads.run(answer)

@@ -130,15 +130,22 @@ def _ring_routes(cluster: Cluster, workers: Sequence[Worker], size: float) -> li
 
 
 def with_store(
-    times: StageTimes, cluster: Cluster, worker: Worker, size: float, seconds: float
+    times: StageTimes, cluster: Cluster, worker: Worker, size: float, seconds: float, ahead: float
 ) -> StageTimes:
-    """A run's times, if its kernel takes `seconds` to store so many bytes of shared gradients."""
+    """A run's times, if its kernel takes `seconds` to store so many bytes of shared gradients,
+    and the host uploads that many bytes of their sums `ahead` of the rest."""
     host = worker.board.host
     return times._replace(
         store_shared=host.launch_seconds + seconds,
         download=route(cluster, worker, None, size),
         adding=size / host.bytes_per_second,
+        upload=route(cluster, None, worker, ahead) if ahead else (),
     )
+
+
+def takes_sums_ahead(worker: Worker) -> bool:
+    """A card does. A board that the host reaches through an agent gets each message whole."""
+    return worker.board.flow == "vitis"
 
 
 def handing_back(cluster: Cluster, holders: Sequence[tuple[Worker, float]]) -> float:

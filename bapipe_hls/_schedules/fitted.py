@@ -48,7 +48,9 @@ class _Work:
         one, and take `adding` times as long as their own stage's."""
         found = [[[0.0] * (self.count + room + 1) for _ in _KINDS] for room in self.room]
         for own, x in zip(found, self.times, strict=True):
-            own[_W][self.count] = x.store_shared + _delay_of(x.download) + adding * x.adding
+            own[_W][self.count] = (
+                x.store_shared + _delay_of(x.download + x.upload) + adding * x.adding
+            )
         runs = list(zip(found, self.seconds, self.room, *self.delays, strict=True))
         for m in reversed(range(self.count)):
             after = 0.0  # the urgency of the pass that takes this one's message

@@ -40,11 +40,13 @@ class StageTimes(NamedTuple):
     all_reduce: float = 0.0
     head_start: float = 0.0  # how much of the all-reduce the last backward pass hides
     exchange: float = 0.0  # of the gradients of tied weights, once all the rest is done
-    # On FPGAs, those two only hand the sums back. Before that, when the run has had its last pass,
-    # the kernel stores its shared gradients, they travel to the host, and the host adds them.
+    # On FPGAs, those two only load the sums. Before that, when the run has had its last pass, the
+    # kernel stores its shared gradients, they travel to the host, and the host adds them. It
+    # uploads at once the sums that need nothing more.
     store_shared: float = 0.0
     download: Route = ()
     adding: float = 0.0
+    upload: Route = ()
 
     @property
     def busy(self) -> float:
@@ -268,10 +270,13 @@ class _Simulation:
         for ready, run in sorted((max(map(arrival, own)), run) for run, own in by_run.items()):
             end = max(end, ready) + sum(self._times[x[2]][run].adding for x in by_run[run])
             for delivery in by_run[run]:
-                stage = delivery[2]
-                name = Kind.ALL_REDUCE.value if self._times[stage][run].all_reduce else EXCHANGE
-                self._spans.append((name, None, stage, stage, self._stored[delivery], end, run))
-                self._clocks[stage] = max(self._clocks[stage], end)
+                times, back = self._times[stage := delivery[2]][run], end
+                for channel, seconds, latency, _ in times.upload:
+                    self._channel_free[channel] = max(back, self._channel_free[channel]) + seconds
+                    back = self._channel_free[channel] + latency
+                name = Kind.ALL_REDUCE.value if times.all_reduce else EXCHANGE
+                self._spans.append((name, None, stage, stage, self._stored[delivery], back, run))
+                self._clocks[stage] = max(self._clocks[stage], back)
 
     def _all_reduce(self) -> float:
         """The replicas of each run sum their gradients. Returns when the last of them is done."""

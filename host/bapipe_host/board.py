@@ -8,8 +8,10 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
@@ -36,8 +38,8 @@ def slices(seconds: float) -> range:
 class Buffer(Protocol):
     """Memory that both the host and a kernel can reach."""
 
-    def write(self, values: Array) -> None:
-        """Puts the values at its start, and copies them to the device."""
+    def write(self, values: Array, start: int = 0) -> None:
+        """Puts the values there, and copies only them to the device."""
 
     def read(self, values: Array) -> None:
         """Copies as many values from the device as fill `values`."""
@@ -119,9 +121,13 @@ class BoardStage:
         for x in manifest.actions:
             both = x.values_in, x.values_out
             lengths[x.name in WHOLE_STATE].append(both[::-1] if _turns_slot(x) else both)
-        self._pools: Mapping[bool, _Pool] = {
-            large: self._pool(own, 1 if large else SLOTS) for large, own in lengths.items()
-        }
+        self._pools = {large: _Pool() for large in lengths}
+        for large, own in lengths.items():
+            for _ in range(1 if large else SLOTS):
+                self._pools[large].put(slot := self._slot(own))
+            if large:
+                self._large = slot.incoming
+        self._ahead: list[tuple[int, int]] = []  # where that has parts of a `load_shared` message
         self._calls: deque[_Call] = deque()  # the first is running
         self._lock = threading.Lock()
         self._abandoned = False
@@ -130,13 +136,9 @@ class BoardStage:
     def _allocate(self, argument: str, lengths: Sequence[int]) -> Buffer:
         return self._unit.allocate(argument, max(self._manifest.beat_values, *lengths))
 
-    def _pool(self, lengths: Sequence[tuple[int, int]], slots: int) -> _Pool:
-        pool: _Pool = SimpleQueue()
-        for _ in range(slots):
-            incoming = self._allocate("buf_in", [values for values, _ in lengths])
-            outgoing = self._allocate("buf_out", [values for _, values in lengths])
-            pool.put(_Slot(incoming, outgoing))
-        return pool
+    def _slot(self, lengths: Sequence[tuple[int, int]]) -> _Slot:
+        incoming = self._allocate("buf_in", [values for values, _ in lengths])
+        return _Slot(incoming, self._allocate("buf_out", [values for _, values in lengths]))
 
     def _pool_for(self, action: int) -> _Pool:
         return self._pools[self._manifest.actions[action].name in WHOLE_STATE]
@@ -150,11 +152,27 @@ class BoardStage:
         if slot is None:
             raise LinkClosedError
         slot, offered = self._oriented(action, slot), time.perf_counter()
-        self._copy("to", slot.incoming.write, incoming)
+        for start, end in self._still_to_send(self._manifest.actions[action]):
+            self._copy("to", partial(slot.incoming.write, start=start), incoming[start:end])
         with self._lock:
             self._calls.append(_Call(action, seed, slot, offered, time.perf_counter()))
             if len(self._calls) == 1:
                 self._start(self._calls[0])
+
+    def send_ahead(self, start: int, values: Array) -> None:
+        """As `AheadDevice` describes. A `store_shared` may be using the same buffer, but it is
+        that of an earlier run of layers, and so it ends before this part starts."""
+        if not self._abandoned:
+            self._copy("ahead to", partial(self._large.write, start=start), values)
+            self._ahead.append((start, start + values.size))
+
+    def _still_to_send(self, action: KernelAction) -> list[tuple[int, int]]:
+        """What was sent ahead lasts until a new step, or another use of the whole buffer."""
+        sent = sorted(self._ahead) if action.name == "load_shared" else []
+        if action.name in ("clear", *WHOLE_STATE) and action.name != "store_shared":
+            self._ahead = []
+        ends = [0, *chain(*sent), action.values_in]
+        return list(zip(ends[::2], ends[1::2], strict=True))
 
     def _start(self, call: _Call) -> None:
         incoming, outgoing = call.slot

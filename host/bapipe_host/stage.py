@@ -63,6 +63,15 @@ class QueuedDevice(Protocol):
 
 
 @runtime_checkable
+class AheadDevice(Protocol):
+    """A device that can take the sums of one run of layers while its other passes still run."""
+
+    def send_ahead(self, start: int, values: Array) -> None:
+        """Uploads part of this step's `load_shared` message, after that part's `store_shared`.
+        It must have returned before any other action on the whole state is submitted."""
+
+
+@runtime_checkable
 class WatchedDevice(Protocol):
     """A device that calls a library with no time-out, so that another thread must time the call."""
 
@@ -132,6 +141,7 @@ class StageDriver:
         self._device = device
         self._queue = device if isinstance(device, QueuedDevice) else _Unqueued(device)
         self.queues = self._queue is device
+        self.send_ahead = device.send_ahead if isinstance(device, AheadDevice) else None
         self._rows = {(x.name, x.micro_batch, x.run): i for i, x in enumerate(manifest.actions)}
         self._submitted: deque[KernelAction] = deque()
         self.log: dict[KernelAction, Times] = {}  # the latest call of each row

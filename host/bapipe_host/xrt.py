@@ -126,10 +126,10 @@ class _Buffer:
             raise card.failure("map a buffer")
         self._host = np.ctypeslib.as_array((ctypes.c_float * values).from_address(address))
 
-    def write(self, values: Array) -> None:
+    def write(self, values: Array, start: int = 0) -> None:
         with self._card.in_use():
-            self._host[: values.size] = values
-            if self._card.xrt.xrtBOSync(self.handle, _TO_DEVICE, values.nbytes, 0):
+            self._host[start : start + values.size] = values
+            if self._card.xrt.xrtBOSync(self.handle, _TO_DEVICE, values.nbytes, 4 * start):
                 raise self._card.failure("copy a message to the card")
 
     def read(self, values: Array) -> None:

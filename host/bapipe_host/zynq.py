@@ -90,8 +90,8 @@ class _Contiguous:
         self._array = array
         self.address = int(array.device_address)
 
-    def write(self, values: Array) -> None:
-        self._array[: values.size] = values
+    def write(self, values: Array, start: int = 0) -> None:
+        self._array[start : start + values.size] = values
         self._array.flush()
 
     def read(self, values: Array) -> None:

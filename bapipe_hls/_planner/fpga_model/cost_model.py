@@ -26,7 +26,7 @@ from bapipe_hls._planner.fpga_model.engines import EngineChoices, passes_for
 from bapipe_hls._planner.fpga_model.ports import buffer_bytes, dram_pace
 from bapipe_hls._planner.fpga_model.range_costs import RangeCosts
 from bapipe_hls._planner.partition import partition
-from bapipe_hls._planner.routes import handing_back, with_launches, with_store
+from bapipe_hls._planner.routes import handing_back, takes_sums_ahead, with_launches, with_store
 from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.schedule import Schedule
 from bapipe_hls._schedules.simulator import StageTimes
@@ -214,7 +214,8 @@ class FpgaCostModel:
             return 4.0 * float(self._costs.trained[self._costs.where(run)])
 
         holders = [(x.worker, sum(map(size_of, x.runs))) for x in stages if x.is_replica]
-        seconds = self._returning_seconds(cluster, holders)
+        seconds = handing_back(cluster, [(x, n * (not takes_sums_ahead(x))) for x, n in holders])
+        seconds += max(self._copying_seconds(*x) for x in holders)
 
         def shared(stage: Stage, run: range, cost: StageCost) -> StageCost:
             times, size = (
@@ -222,7 +223,10 @@ class FpgaCostModel:
                 size_of(run),
             )
             storing = self._copying_seconds(stage.worker, size)
-            times = with_store(times, cluster, stage.worker, size, storing) if size else times
+            ahead = size * takes_sums_ahead(stage.worker)
+            times = (
+                with_store(times, cluster, stage.worker, size, storing, ahead) if size else times
+            )
             return cost._replace(times=times)
 
         return [

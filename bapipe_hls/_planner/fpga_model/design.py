@@ -22,7 +22,7 @@ from bapipe_hls._fpga.units.engine import instruction_cycles
 from bapipe_hls._fpga.units.memories import BANDS, capacity_bytes, table_blocks
 from bapipe_hls._fpga.units.movers import FULL_PACE, Paces, paced
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._ir.views import Buffer
+from bapipe_hls._ir.views import Buffer, Home
 from bapipe_hls._planner.execution import (
     ExecutionPlan,
     ResourceUse,
@@ -39,7 +39,13 @@ from bapipe_hls._planner.fpga_model.ports import (
     largest_buffer_bytes,
     link_pace,
 )
-from bapipe_hls._planner.routes import handing_back, stream_edges, with_launches, with_store
+from bapipe_hls._planner.routes import (
+    handing_back,
+    stream_edges,
+    takes_sums_ahead,
+    with_launches,
+    with_store,
+)
 from bapipe_hls._recipe.recipe import Recipe
 from bapipe_hls._resources import Resources
 from bapipe_hls._schedules.actions import Action
@@ -346,14 +352,19 @@ class FpgaDesign(ExecutionPlan):
         if (name := layout.routine_for("store_shared", run.number)) not in layout.routines:
             return cost
         size, seconds = 4 * layout.messages[name].to_host, program.cycles[name] / worker.hertz
-        return cost._replace(times=with_store(cost.times, self.cluster, worker, size, seconds))
+        ahead = _bytes_ahead(program, worker)[layout.runs.index(run)]
+        times = with_store(cost.times, self.cluster, worker, size, seconds, ahead)
+        return cost._replace(times=times)
 
     @cached_property
     def _exchange_seconds(self) -> float:
-        """All the stages that share anything get their sums at once, when all have reported."""
+        """When all stages have reported, those that share anything get the rest of their sums."""
         holders = [(x.worker, p) for x, p in zip(self.stages, self.programs, strict=True)]
         holders = [(worker, p) for worker, p in holders if p.layout.state.shared]
-        sizes = [(x, 4 * p.layout.messages["load_shared"].from_host.size) for x, p in holders]
+        sizes = [
+            (x, 4 * p.layout.messages["load_shared"].from_host.size - sum(_bytes_ahead(p, x)))
+            for x, p in holders
+        ]
         loading = max(p.cycles["load_shared"] / x.hertz for x, p in holders)
         return handing_back(self.cluster, sizes) + loading
 
@@ -392,6 +403,17 @@ def _band_limits(kernel: Kernel, budget: Resources) -> Iterator[int]:
             smaller["tensors"] = min(sizes["tensors"], max(limit, sizes["tensors"] // 2))
             if not place(program, budget, kernel.beside, smaller).resources.excesses(budget):
                 yield limit
+
+
+def _bytes_ahead(program: Program, worker: Worker) -> list[int]:
+    """For each run, the sums that the host uploads during the step. Ties wait for its end."""
+    state = program.layout.state
+    ties = (b for b in state.shared & program.layout.network.tied if b.home is Home.TRAINED)
+    is_early = takes_sums_ahead(worker) and not any(ties)
+    return [
+        4 * sum(x.size for x in own if x.home is Home.GRADIENT) * is_early
+        for own in state.shared_parts
+    ]
 
 
 def _passes_cost(program: Program, run: Run, worker: Worker) -> StageCost:

@@ -108,7 +108,12 @@ def _outline_of(
     busy = own.in_a_step(count)
     link = max(0.0, total * bottleneck_of(placement, run_times).seconds - busy)
     sums = (
-        x.all_reduce - x.head_start + x.exchange + x.store_shared + slowest(x.download)
+        x.all_reduce
+        - x.head_start
+        + x.exchange
+        + x.store_shared
+        + slowest(x.download)
+        + slowest(x.upload)
         for x in times
     )
     summing = min(max(sums) + sum(x.adding for x in times), seconds - busy - link)
