@@ -81,11 +81,13 @@ def _ports(design: FpgaDesign) -> host.Ports:
     def inputs(forward: ForwardPass, routine: str) -> dict[str, host.TensorLayout]:
         received, found = _messages(design, routine, 0).from_host, {}
         for name, view in forward.inputs.items():
-            if window := forward.windows.get(name):  # the host sends a first convolution's taps
+            if name in forward.windows:  # the host sends a first convolution's taps
+                (axis, turned), bf16 = forward.windows[name], view.buffer in network.tier.bf16
                 found[name] = replace(
-                    _tensor_layout(view, received.offsets),
-                    windows=[window.stride, window.dilation, window.pad_before],
-                    bf16=view.buffer in network.tier.bf16,
+                    _tensor_layout(replace(view, offset=view.offset >> bf16), received.offsets),
+                    windows=[axis.stride, axis.dilation, axis.pad_before],
+                    bf16=bf16,
+                    turned=turned,
                 )
             else:
                 found[name] = as_data(view, network.graph.inputs[name], received)

@@ -11,7 +11,7 @@ from itertools import chain
 
 from bapipe_hls._fpga.sharing import tied_copies
 from bapipe_hls._graph.graph import Graph
-from bapipe_hls._graph.operations import WindowAxis
+from bapipe_hls._ir.builder import HostWindows
 from bapipe_hls._ir.primitive import Op, Primitive, buffers_of, scan_groups
 from bapipe_hls._ir.store import ParameterStore
 from bapipe_hls._ir.tier import DramTier
@@ -36,7 +36,7 @@ class ForwardPass:
     layers: ByLayer
     inputs: Mapping[str, View]
     output: View
-    windows: Mapping[str, WindowAxis]  # for the inputs that the host sends as packed windows
+    windows: Mapping[str, HostWindows]  # for the inputs that the host sends as packed windows
     shares: View | None = None  # of the samples in BatchNorm's statistics; they come as inputs do
     # For each layer, what its backward pass uses, if that may be more than the layer itself does.
     read_back: tuple[tuple[Buffer, ...], ...] = ()

@@ -117,6 +117,11 @@ class Weight:
     def transposed(self, order: tuple[int, ...]) -> "Weight":
         return self._then(tuple(self.shape[axis] for axis in order), "transpose", *order)
 
+    def padded(self, axis: int, before: int, after: int) -> "Weight":
+        """With places that no part fills."""
+        shape = resized(self.shape, axis, before + self.shape[axis] + after)
+        return self._then(shape, "pad", axis % len(shape), before, after)
+
     def sliced(self, axis: int, kept: range) -> "Weight":
         if kept == range(self.shape[axis]):
             return self
@@ -137,7 +142,7 @@ def joined(weights: Sequence[Weight], axis: int) -> Weight:
     parts: list[Part] = []
     for weight in weights:
         after = total - before - weight.shape[axis]
-        parts += weight._then(shape, "pad", axis % len(shape), before, after).parts
+        parts += weight.padded(axis, before, after).parts
         before += weight.shape[axis]
     return Weight(shape, tuple(parts))
 

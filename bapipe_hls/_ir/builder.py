@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import overload
+from typing import NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,6 +43,13 @@ from bapipe_hls._ir.views import (
 Source = View | Weight  # a weight has no layout yet, so rearranging it is free
 
 
+class HostWindows(NamedTuple):
+    """How the host packs a first convolution's taps."""
+
+    axis: WindowAxis
+    turned: bool = False  # they run down the image, and not across it
+
+
 class Builder:
     """Records one forward pass. Most methods add a primitive, and return a view of its result."""
 
@@ -59,7 +66,7 @@ class Builder:
         self.store, self.tier, self.samples = store, tier, samples
         self.training, self.batch_statistics = training, batch_statistics
         self.inputs: dict[str, View] = {}  # the model's, in the layouts that the host must send
-        self.windows: dict[str, WindowAxis] = {}  # for the inputs that the host sends as windows
+        self.windows: dict[str, HostWindows] = {}  # for the inputs that the host sends as windows
         self.views: dict[str, View] = {}  # each tensor so far, by its name in the graph
         self.recorded: list[Primitive] = []
         self.shares: View | None = None  # see `expect_padding`

@@ -26,6 +26,7 @@ class TensorLayout:
     # last two axes of `shape` are then the windows and their taps.
     windows: list[int] = field(default_factory=list)
     bf16: bool = False  # two values to a float; `offset` still counts floats
+    turned: bool = False  # the input's last two axes change places before it goes as windows
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ def put_samples(flat: Array, placement: TensorLayout, samples: Array) -> None:
         flat, samples = flat.view("<u2"), bf16_bits(samples)
         placement = replace(placement, offset=2 * placement.offset)
     target = window(flat, placement)
+    if placement.turned:
+        samples = samples.reshape(len(samples), *target.shape[1:-3], -1, target.shape[-3])
+        samples = samples.swapaxes(-1, -2)
     if placement.windows:
         samples = _as_windows(samples.reshape(len(samples), *target.shape[1:-2], -1), placement)
     target[: len(samples)] = samples.reshape(len(samples), *target.shape[1:])

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from bapipe_hls._graph import operations as ops
 from bapipe_hls._graph.graph import Layer, Operand
 from bapipe_hls._graph.operations import Window, WindowAxis
-from bapipe_hls._graph.weights import Shape
-from bapipe_hls._ir.builder import Builder, Source
+from bapipe_hls._graph.weights import Shape, Weight
+from bapipe_hls._ir.builder import Builder, HostWindows, Source
 from bapipe_hls._ir.primitive import Access, Index, Op, Primitive, access, whole
 from bapipe_hls._ir.rules.matrices import held_matrices, streamed
 from bapipe_hls._ir.rules.registry import decomposes
-from bapipe_hls._ir.views import View, ceil_div
+from bapipe_hls._ir.views import View, ceil_div, round_up
 
 CHANNELS = 2
 _NO_WINDOW = WindowAxis(1, 1, 1, 0, 0)
@@ -122,7 +122,13 @@ def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: 
     filters = build.reshaped(filters, (groups, outputs // groups, *filters.shape[2:]))
     filters = filters.transposed((0, 1, *range(4, 4 + rank), 3, 2))  # group, taps, inputs, outputs
     is_whole = groups == 1 and operation is layer.operation  # not a phase of a ConvTranspose
-    if is_whole and build.is_input(x) and _packing_pays(build, x, window):
+    is_first = is_whole and build.is_input(x)
+    # The array cannot hold an image that is read through a window's taps or its padding.
+    may_turn = operation is layer.operation
+    if is_first and isinstance(filters, Weight) and _lining_up_pays(build, x, window):
+        x, filters = _lined_up(build, layer, x, filters, window)
+        window, may_turn = (_NO_WINDOW,) * rank, False
+    elif is_first and _packing_pays(build, x, window):
         x = _packed(build, layer, x, window[-1])
         window = (*window[:-1], _NO_WINDOW)
         filters = build.reshaped(filters, (1, *_taps(window), x.shape[CHANNELS], outputs))
@@ -130,9 +136,8 @@ def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: 
     x = streamed(build, build.reshaped(x, by_group), 3)
     out = build.new((x.shape[0], images, groups, outputs // groups, *places), 3)
     depth = 4 + 2 * rank
-    # The array cannot hold an image that is read through a window's taps or its padding.
-    is_pointwise = all((axis.size, axis.pad_before, axis.pad_after) == (1, 0, 0) for axis in window)
-    weights = held_matrices(build, filters, may_turn=is_pointwise and operation is layer.operation)
+    may_turn &= all((axis.size, axis.pad_before, axis.pad_after) == (1, 0, 0) for axis in window)
+    weights = held_matrices(build, filters, may_turn)
     held = access(weights, Index(), 2, *range(4 + rank, depth), depth, 3)
     extents = (*out.shape, *_taps(window), x.shape[3])
     operands = (_slide(x, window, (0, 1, 2, depth)), held)
@@ -168,14 +173,62 @@ def _packed(build: Builder, layer: Layer, x: View, axis: WindowAxis) -> View:
         lane=None,
     )
     if name := _host_packs(build, x):
-        build.inputs[name], build.windows[name] = by_tap, axis
-        if layer.name in build.tier.bf16_layers:
-            build.tier = replace(build.tier, bf16=build.tier.bf16 | {out.buffer})
+        _expect_windows(build, layer, name, by_tap, HostWindows(axis))
         return out
     source = access(x, *range(last), _position(axis, last, last + 1))
     move = Primitive(Op.MULTIPLY_ADD, by_tap.shape, whole(by_tap), (source, 1.0), "pack taps")
     build.recorded.append(move)
     return out
+
+
+def _expect_windows(
+    build: Builder, layer: Layer, name: str, by_tap: View, windows: HostWindows
+) -> None:
+    build.inputs[name], build.windows[name] = by_tap, windows
+    if layer.name in build.tier.bf16_layers:
+        build.tier = replace(build.tier, bf16=build.tier.bf16 | {by_tap.buffer})
+
+
+def _lining_up_pays(build: Builder, x: View, window: Window) -> bool:
+    """It must make no more words of a window than packing the last axis would."""
+    if len(window) != 2 or window[1].dilation != 1 or not _host_packs(build, x):
+        return False
+    down, across = (ceil_div(x.shape[CHANNELS] * axis.size, build.store.lanes) for axis in window)
+    is_as_short = down * window[1].size <= across * window[0].size
+    return is_as_short and _packing_pays(build, x, window[::-1])
+
+
+def _lined_up(
+    build: Builder, layer: Layer, x: View, filters: Weight, window: Window
+) -> tuple[View, Weight]:
+    """The host packs the taps of each column into words, and pads the rows. A whole window is then
+    a run of neighbouring words, which fills an array that is several words high.
+
+    Returns those runs, which overlap, as an image's channels. The filters get places for the rest
+    of each word. Those meet only zeros, so they have no gradient.
+    """
+    (samples, images, channels, _, width), (down, across) = x.shape, window
+    *_, rows, columns = layer.shape
+    each = down.size * channels
+    pitch = round_up(each, build.store.lanes)
+    padded = max((columns - 1) * across.stride + across.size, across.pad_before + width)
+    packed = build.new((samples, images, each, rows, padded), CHANNELS)
+    *outer, _, row, _ = packed.strides
+    by_tap = View(
+        packed.buffer,
+        (samples, images, channels, width, rows, down.size),
+        (*outer, 1, pitch, row, channels),
+        None,
+        across.pad_before * pitch,
+    )
+    name = _host_packs(build, x)
+    assert name
+    _expect_windows(build, layer, name, by_tap, HostWindows(down, turned=True))
+    depth, outputs = across.size * pitch, filters.shape[-1]
+    filters = filters.transposed((0, 1, 3, 2, 4, 5)).reshaped((across.size, each, outputs))
+    filters = filters.padded(1, 0, pitch - each).reshaped((1, 1, 1, 1, depth, outputs))
+    shape, strides = (samples, images, depth, rows, columns), (1, row, across.stride * pitch)
+    return View(packed.buffer, shape, (*outer, *strides), CHANNELS), filters
 
 
 def _pool(
