@@ -42,6 +42,11 @@ class ForwardPass:
     read_back: tuple[tuple[Buffer, ...], ...] = ()
 
     @cached_property
+    def lined_up(self) -> frozenset[Buffer]:
+        """The inputs whose windows are runs of words. No two bands of one overlap."""
+        return frozenset(self.inputs[name].buffer for name, x in self.windows.items() if x.turned)
+
+    @cached_property
     def cuts(self) -> Cuts:
         given = [view.buffer for view in (*self.inputs.values(), self.shares) if view]
         return _live_across(self.layers, given, self.output.buffer, self.read_back)

@@ -10,8 +10,9 @@ from bapipe_hls._fpga.isa import FlagUse
 from bapipe_hls._fpga.passes.chunks import chunked, flat_range, move
 from bapipe_hls._fpga.passes.fusion import fused_blocks
 from bapipe_hls._fpga.stage import StageCode
-from bapipe_hls._fpga.tasks import Block, Task, block_of, covers, written_band
-from bapipe_hls._ir.views import Buffer
+from bapipe_hls._fpga.tasks import Band, Block, Task, band_of, block_of, covers, written_band
+from bapipe_hls._ir.primitive import Bands
+from bapipe_hls._ir.views import Buffer, View
 
 _BATCHES_AT_ONCE = 4  # a batch is this small a part of what may be parked at once
 
@@ -24,14 +25,20 @@ def _with_transfers(stage: StageCode, name: str) -> Iterator[Block]:
     routine, messages = stage.routines[name], stage.messages[name]
     # A large tensor that came by a link is read where it lies, in the inbox.
     arriving = {b: x for b, x in messages.inbox.stand_ins.items() if not stage.is_off_chip(b)}
-    blocks = _copies(stage, "message", "receive", {**arriving, **messages.from_host.stand_ins})
+    given, work = dict(messages.from_host.stand_ins), list(stage.blocks[name])
+    for buffer in (stage.network.training.lined_up | stage.network.prediction.lined_up) & {*given}:
+        users = [i for i, x in enumerate(work) if any(buffer in task.buffers for task in x.tasks)]
+        if len(users) == 1 and (block := _reading_the_message(stage, name, work[users[0]], buffer)):
+            work[users[0]] = block
+            del given[buffer]
+    blocks = _copies(stage, "message", "receive", {**arriving, **given})
 
     earlier, later = stage.used_before(name), stage.used_after(name)
     made = {*routine.receives, *(p.out.buffer for p in routine.primitives)}
     parked = {b: place for b, place in stage.stash_of(name).parked.items() if b in routine.buffers}
     returning = {b: place for b, place in parked.items() if b in earlier}
     leaving = {b: place for b, place in parked.items() if b in made and b in later}
-    blocks += _with_parking(stage, stage.blocks[name], returning, leaving)
+    blocks += _with_parking(stage, work, returning, leaving)
 
     if routine.clears_flag:
         first = blocks[0].tasks[0]
@@ -43,6 +50,35 @@ def _with_transfers(stage: StageCode, name: str) -> Iterator[Block]:
     if routine.leaves_flag:
         return (_changed(block, block.tasks, flag_use=FlagUse.LEAVES_FLAG) for block in whole)
     return whole
+
+
+def _reading_the_message(stage: StageCode, name: str, block: Block, buffer: Buffer) -> Block | None:
+    """The block, with its one reader of an input fetching that from the host's message.
+
+    If a later pass needs the input too, the same phase spills each band. None if it cannot.
+    """
+    network, stand_in = stage.network, stage.messages[name].from_host.stand_ins[buffer]
+    readers = [task for task in block.tasks if buffer in task.buffers]
+    if block.steps > 1 or len(readers) > 1 or buffer in stage.routines[name].sends:
+        return None
+    reading, counts = readers[0].primitive, block.phases[0].counts
+    (source,) = (x for x in reading.inputs if x.buffer is buffer)
+    direct = reading.with_accesses(lambda x: x.over(stand_in) if x.buffer is buffer else x)
+    (phase,) = _changed(block, readers, primitive=direct).phases
+    if buffer not in stage.used_after(name):
+        return Block((phase,))
+    band = band_of(source, reading, network.lanes)
+    written = {
+        x.primitive.out.buffer: written_band(x.primitive, network.lanes) for x in phase.tasks
+    }
+    spilled = (x for x in (band, *written.values()) if stage.is_off_chip(x.buffer))
+    floats = sum(x.size >> (x.buffer in network.tier.bf16) for x in spilled)
+    if not _tiles(band, counts) or floats > min(reading.bands.room, stage.band_limit):
+        return None
+    place = View(buffer, (*counts, band.size), (*band.advances[1:], 1), 2)
+    bands = Bands(tuple(range(len(reading.bands.loops))), reading.bands.room)
+    keeping = replace(move("receive", place, place.over(stand_in)), bands=bands)
+    return Block((replace(phase, tasks=(*phase.tasks, Task("message", keeping))),))
 
 
 def _with_parking(
@@ -122,10 +158,15 @@ def _in_order(stage: StageCode, block: Block, buffer: Buffer) -> bool:
     tasks, lanes = block.tasks, stage.network.lanes
     writer = next(task.primitive for task in tasks if task.primitive.out.buffer is buffer)
     band = written_band(writer, lanes)
+    return _tiles(band, writer.band_counts) and covers(band, tasks, lanes)
+
+
+def _tiles(band: Band, counts: Sequence[int]) -> bool:
+    """Whether so many outer and inner bands follow one another through their whole buffer."""
     reach = band.size
-    for step, count in zip(band.advances[:0:-1], writer.band_counts[::-1], strict=True):
+    for step, count in zip(band.advances[:0:-1], counts[::-1], strict=True):
         reach = reach * count if count == 1 or step == reach else 0
-    return reach == buffer.size and covers(band, tasks, lanes)
+    return reach == band.buffer.size
 
 
 def _changed(block: Block, chosen: Container[Task], **changes: Any) -> Block:

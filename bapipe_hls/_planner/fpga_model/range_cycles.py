@@ -126,13 +126,17 @@ class RangeCycles:
         """For each cut point, about the cycles that a stage on either side spends on its messages.
 
         A large tensor from a stream is read where it lands, so only sending it takes time. One from
-        the host is first copied within DRAM.
+        the host is first copied within DRAM, unless its reader's phase does that on the way.
         """
-        tensors, floats, in_dram = self._crossing
+        tensors, floats, in_dram = self._crossing.copy()
+        lined_up = self._network.training.lined_up
+        for own in (floats, in_dram):
+            own[0] -= sum(map(self._network.tier.floats, lined_up))
         trips = np.full(len(in_dram), -0.5 if streams else 0.5)
         trips[0] = 1
         moving = (floats + in_dram * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
         # The engine's copy of the first chunk has nothing to hide behind.
         moving += np.minimum(floats - in_dram, tensors * band_room(self._network)) / shape.lanes
+        moving[0] += sum(x.size for x in lined_up) * shape.vector_folds / shape.vector_lanes
         depths = depths_of(shape, self._features)
         return np.asarray(moving + tensors * (burst_cycles(0, depths, True) + depths.vector_cycles))
