@@ -9,11 +9,14 @@ problem there is always effort left, so the search is exact.
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from bapipe_hls._planner.execution import ExecutionPlan, summed
+from bapipe_hls._planner.partition import Cuts
 from bapipe_hls._planner.search.cuts import Candidate, Configuration
 from bapipe_hls._planner.search.partitioner import Effort
 
@@ -38,6 +41,9 @@ _WORTH_A_SECOND = 1.03  # how many times as fast a second slow build must look a
 _MOST_MENDINGS, _MENDING = 2, 0.5  # for one candidate; and what each counts for as a build
 _SLOWER = 1.03  # a stage that takes so many times its estimate was misjudged
 _WORTH_MENDING = 1.025  # times the step that a plan promised before it turned out not to fit
+_AFTER_ANNEALING = 0.93  # about the least share of its step that a V's first candidate may keep
+_MOST_REBALANCINGS, _NEAR = 3, 2  # further builds of a V; and cut points, in what is no new cut
+_MAY_WIN = 1.01  # times the step of the best that has been built
 _MOST_FINALISTS = 6  # more rarely change the answer, and each must be compiled
 
 
@@ -45,9 +51,10 @@ class _Level(IntEnum):
     """How far a configuration has got. Of two equally fast ones, the further goes first."""
 
     SIMULATED = 0
-    DOUBTED = 1  # it was simulated, but must be cut again
-    REFINED = 2
-    ROUGH = 3
+    UNANNEALED = 1  # it was simulated, but other cuts may be much faster
+    DOUBTED = 2  # it was simulated, but must be cut again
+    REFINED = 3
+    ROUGH = 4
 
 
 def fastest(
@@ -98,7 +105,7 @@ class _Search:
             elif level is _Level.SIMULATED:
                 self._finish(index)
             elif self._effort or (
-                looks_faster and (level is _Level.DOUBTED or not self._is_overdrawn)
+                looks_faster and (level <= _Level.DOUBTED or not self._is_overdrawn)
             ):
                 self._refine(index, level)
         return min(self._finalists, key=lambda finalist: finalist.step_seconds, default=None)
@@ -108,7 +115,7 @@ class _Search:
             _, level, index = heapq.heappop(self._queue)
             if level is _Level.SIMULATED:
                 return self._configs[index], self._candidates[index]
-            if not self._is_overdrawn:
+            if level is _Level.UNANNEALED or not self._is_overdrawn:
                 self._refine(index, level)
         return None
 
@@ -118,6 +125,12 @@ class _Search:
             if (seconds := config.refined_seconds(self._effort)) is not None:
                 heapq.heappush(self._queue, (seconds, _Level.REFINED, index))
         elif candidate := config.first_candidate(self._effort):
+            if config.is_large_v and level is not _Level.UNANNEALED:
+                hope = _AFTER_ANNEALING * candidate.seconds
+                heapq.heappush(self._queue, (hope, _Level.UNANNEALED, index))
+                return
+            if config.is_large_v:
+                candidate = config.annealed(candidate, Effort(0))[0]
             self._candidates[index] = candidate
             heapq.heappush(self._queue, (candidate.seconds, _Level.SIMULATED, index))
 
@@ -161,6 +174,8 @@ class _Search:
                 break
             built.append(config.build((mended := found).stages))
             self._builds_left -= _MENDING
+        if config.is_large_v and built[-1].fits:
+            built += _rebalanced(config, mended, built[-1])
         return min((x for x in built if x.fits), key=lambda x: x.step_seconds, default=built[-1])
 
     def _doubt(self, config: Configuration) -> None:
@@ -174,6 +189,35 @@ class _Search:
         del self._candidates[index]
         self._configs[index].forget()
         heapq.heappush(self._queue, (seconds, _Level.DOUBTED, index))
+
+
+def _rebalanced(
+    config: Configuration, candidate: Candidate, built: ExecutionPlan
+) -> Iterator[ExecutionPlan]:
+    """A V can be evened out more finely than the estimates are right. So this builds a few other
+    cuts that might win, and corrects the estimates by each."""
+    seen = [candidate.cuts]
+    for _ in range(_MOST_REBALANCINGS):
+        config.learn(candidate, built)
+        effort = Effort(_POLISHING_ALONE)
+        known = filter(None, (config.candidate_at(cuts, effort) for cuts in seen))
+        if not (best := min(known, key=lambda x: x.seconds, default=None)):
+            return
+        others = [x for x in config.annealed(best, effort) if _is_new(x.cuts, seen)][:1]
+        others += [config.polished(x, math.inf, effort) for x in (*others, best)]
+        new = (x for x in others if _is_new(x.cuts, seen))
+        candidate = min(new, key=lambda x: x.seconds, default=best)
+        if candidate is best or candidate.seconds > _MAY_WIN * best.seconds:
+            return
+        seen.append(candidate.cuts)
+        yield (built := config.build(candidate.stages))
+
+
+def _is_new(cuts: Cuts, seen: Sequence[Cuts]) -> bool:
+    """Whether it differs from each by more than a light layer or two. The middle cut of a V moves
+    no work between stages."""
+    gaps = np.delete(np.abs(np.subtract(seen, cuts)), len(cuts) // 2, axis=1)
+    return bool(gaps.max(axis=1).min() > _NEAR)
 
 
 def _unexpectedly_slow(plan: ExecutionPlan, candidate: Candidate) -> list[int]:

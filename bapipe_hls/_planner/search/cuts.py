@@ -4,6 +4,7 @@ Every time here is simulated or guessed from the cost model's quick estimates.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from bapipe_hls._planner.cost_model import MemoryDemand, Vector
 from bapipe_hls._planner.execution import ExecutionPlan, Stage, StageCost, summed, with_routes
 from bapipe_hls._planner.partition import Cuts
 from bapipe_hls._planner.routes import stream_edges
+from bapipe_hls._planner.search.annealing import Outline, annealed
 from bapipe_hls._planner.search.partitioner import Effort, Pairing, Partitioner, Shares
 from bapipe_hls._schedules.placement import Placement
 from bapipe_hls._schedules.registry import DATA_PARALLEL, schedule_named
@@ -58,11 +60,19 @@ class Configuration:
         self._demands: dict[Shares, list[list[MemoryDemand]]] = {}
         self._first: list[Candidate | None] = []
         self._stages: dict[object, Costed | None] = {}
+        # By how much built plans have outrun the estimates of each pass, by the run, the end of it
+        # and the cut point there.
+        self._misses: dict[tuple[int, int, int], Vector] = defaultdict(lambda: np.zeros(3))
 
     @property
     def has_pairs(self) -> bool:
         """Whether each stage holds two runs."""
         return len(self.path) > len(self.groups)
+
+    @property
+    def is_large_v(self) -> bool:
+        """Whether it is a V with a fitted order, of a model that is slow to build."""
+        return self.has_pairs and bool(self.schedule.adapted) and self.cost_model.is_slow_to_build
 
     def demands_under(self, shares: Shares) -> list[list[MemoryDemand]]:
         """What each run of each stage asks of its worker's memory."""
@@ -109,6 +119,25 @@ class Configuration:
         self._stages.clear()
         self._first.clear()
         self.partitioner.forget()
+
+    def learn(self, candidate: Candidate, built: ExecutionPlan) -> None:
+        """Corrects later candidates by the exact times of this one.
+
+        An estimate errs mostly in what a cut costs, so a run's two ends share its error.
+        """
+        for run, ends in enumerate(pairwise(candidate.cuts)):
+            stage = built.placement.stages_of(run)[0]
+            error = np.subtract(
+                built.run_times[stage][run][:3], candidate.run_times[stage][run][:3]
+            )
+            for side, cut in enumerate(ends):
+                self._misses[run, side, cut] += error / 2
+        self._tried.clear()
+
+    def _corrected(self, cost: StageCost, run: int, cuts: Cuts) -> StageCost:
+        missed = sum(self._misses[run, side, cuts[run + side]] for side in (0, 1))
+        passes = np.maximum(np.add(cost.times[:3], missed), 0).tolist()
+        return cost._replace(times=StageTimes(*passes, *cost.times[3:]))
 
     def rough_seconds(self) -> float:
         """A guess at a step, if the model could be cut anywhere."""
@@ -251,6 +280,21 @@ class Configuration:
                 best = found
         return best
 
+    def annealed(self, best: Candidate, effort: Effort) -> list[Candidate]:
+        """That candidate and some whose cuts may be far from its own, from the fastest."""
+        tables = []
+        for run, (worker, demand) in enumerate(zip(self.weakest, self.demands, strict=True)):
+            first, end = np.zeros((2, len(self.cost_model.cut_points)))
+            for (own, side, cut), missed in self._misses.items():
+                (end if side else first)[cut] += missed.sum() * (own == run)
+            seconds = self.cost_model.seconds(worker, demand) + np.add.outer(first, end)
+            tables.append(np.maximum(seconds, 0).tolist())
+        times, count = summed(best.run_times), max(self.partitioner.usual_shares[0])
+        share = sum(x.forward for x in times) / sum(x.busy for x in times)
+        outline = Outline(tables, count, self.demands[0].in_flight, share)
+        tried = (self.candidate_at(cuts, effort) for cuts in annealed(outline, best.cuts))
+        return sorted([best, *filter(None, tried)], key=lambda x: x.seconds)
+
     def _staggered(self, even: Candidate, effort: Effort) -> Candidate:
         """Tries less work in the later stages, which start later and mostly end sooner."""
         times = summed(even.run_times)
@@ -308,6 +352,17 @@ class Configuration:
         if not found:
             return self._tried.setdefault(key, None)
         placement = self.partitioner.placement(shares)
+        if self._misses:
+            found = [
+                (
+                    stage,
+                    [
+                        self._corrected(*x, cuts)
+                        for x in zip(own, placement.runs_of(i), strict=True)
+                    ],
+                )
+                for i, (stage, own) in enumerate(found)
+            ]
         if least_step_seconds(placement, [[x.times for x in own] for _, own in found]) >= to_beat:
             return None
         stages = self.with_shares([stage for stage, _ in found], shares)
