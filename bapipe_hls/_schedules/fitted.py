@@ -17,7 +17,7 @@ from bapipe_hls._schedules.simulator import Route, StageTimes
 
 _KINDS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
 _F, _B, _W = range(3)
-_MOST_ADDING = 12  # times a stage's own share of it
+_USUAL_ADDING, _MOST_ADDING = 4, 12  # times a stage's own share of it
 _NOISE = 1.5  # times a micro-batch's passes in one run
 
 _Urgencies = list[list[list[float]]]
@@ -66,7 +66,7 @@ class _Work:
 
     def orders(self, attempt: int) -> list[list[Action]]:
         path, draw = self.path, random.Random(attempt)
-        urgency = self.urgencies(draw.uniform(1, _MOST_ADDING) if attempt else 1)
+        urgency = self.urgencies(draw.uniform(1, _MOST_ADDING) if attempt else _USUAL_ADDING)
         most = _NOISE * bool(attempt) * sum(map(sum, self.seconds)) / len(path)
         noise = [[most * draw.random() for _ in _KINDS] for _ in path]
         runs = [[run for run, at in enumerate(path) if at == i] for i in range(max(path) + 1)]

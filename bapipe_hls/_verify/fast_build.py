@@ -6,6 +6,7 @@ hang, so the fast build runs in a child process, which is this module as a progr
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ _LAST_WORDS = 1000
 _ADVICE = "; do not train with this compiler: set CXX to another, such as clang++ or g++"
 
 
-class _Digests(NamedTuple):
+class Digests(NamedTuple):
     """An `Outcome`, without the gigabytes of a large model's tensors."""
 
     results: dict[str, dict[str, bytes]]
@@ -31,7 +32,7 @@ class _Digests(NamedTuple):
 
 
 def fast_build_faults(
-    exercise: Exercise, libraries: Sequence[Path], checked: Outcome, checked_seconds: float
+    exercise: Exercise, libraries: Sequence[Path], checked: Digests, checked_seconds: float
 ) -> list[str]:
     seconds = _START_SECONDS + _SLOWEST * checked_seconds
     try:
@@ -47,20 +48,21 @@ def fast_build_faults(
         return [f"the fast build had not finished after {seconds:.0f} s{_ADVICE}"]
     if child.returncode:
         said = child.stderr[-_LAST_WORDS:].decode(errors="replace").strip()
-        return [f"the fast build {ending(child.returncode)}{said and f' ({said})'}{_ADVICE}"]
-    fast = _Digests(*pickle.loads(child.stdout))
-    return [x + _ADVICE for x in _differences(fast, _digested(checked))]
+        advice = _ADVICE * (child.returncode != -signal.SIGKILL)
+        return [f"the fast build {ending(child.returncode)}{said and f' ({said})'}{advice}"]
+    fast = Digests(*pickle.loads(child.stdout))
+    return [x + _ADVICE for x in _differences(fast, checked)]
 
 
-def _digested(outcome: Outcome) -> _Digests:
+def digested(outcome: Outcome) -> Digests:
     results = {
         kind: {name: digest_of_bits(x) for name, x in tensors.items()}
         for kind, tensors in outcome.results.items()
     }
-    return _Digests(results, outcome.non_finite_stages)
+    return Digests(results, outcome.non_finite_stages)
 
 
-def _differences(fast: _Digests, checked: _Digests) -> list[str]:
+def _differences(fast: Digests, checked: Digests) -> list[str]:
     faults = [
         f"the fast build differs from the checked one in the {kind} of {listed(names)}"
         for kind, tensors in checked.results.items()
@@ -80,7 +82,7 @@ def _main() -> None:
     except RunError as error:
         sys.exit(str(error))
     with answer:
-        pickle.dump(tuple(_digested(outcome)), answer)
+        pickle.dump(tuple(digested(outcome)), answer)
 
 
 if __name__ == "__main__":

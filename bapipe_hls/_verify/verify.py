@@ -35,7 +35,7 @@ from bapipe_hls._verify.comparison import (
     errors,
     seeded_exercises,
 )
-from bapipe_hls._verify.fast_build import fast_build_faults
+from bapipe_hls._verify.fast_build import digested, fast_build_faults
 from bapipe_hls._verify.observer import observing
 from bapipe_hls._verify.rules.checks import require_libclang
 from bapipe_hls._verify.scheduling.clang import find_tools
@@ -105,10 +105,10 @@ def verify(
         )
         if found is None:
             return Verification(False, math.inf, count, stages, of_run, [])
-        broken = any(stage.rule_violations for stage in stages)
+        broken, digests = any(stage.rule_violations for stage in stages), digested(found)
 
         def check_fast_build() -> list[str]:
-            return fast_build_faults(exercise, fast_libraries(), found, seconds)
+            return fast_build_faults(exercise, fast_libraries(), digests, seconds)
 
         # After any other fault, the fast build's behaviour may be undefined.
         is_large = sum(x.layout.state.size for x in design.programs) > _LARGE_STATE
@@ -116,7 +116,7 @@ def verify(
         early = beside.submit(check_fast_build) if is_early else None
         gradient_error, faults, notes = _compare(design, exercise, found, observations)
         faults += of_run
-        del observations  # the fast build may need their memory
+        del found, observations  # the fast build may need their memory
         fast_faults = early.result() if early else []
         if not faults and not broken:
             faults = fast_faults if early else check_fast_build()

@@ -125,7 +125,9 @@ class RangeCosts:
         self._inputs = np.array([sum(b.size for b in cut) for cut in inputs])
         self._count_parameters(used[0], state)
         trained = self.trained, self._trained_in_dram
-        self.time = RangeCycles(network, self.cut_points, self._passes, self.features, *trained)
+        self.time = RangeCycles(
+            network, self.cut_points, self._passes, self.features, update, pages, *trained
+        )
         self.dram: DramCosts = (
             like.dram if like else self._dram_costs(used[0], state, read_back, waiting)
         )

@@ -23,6 +23,7 @@ from bapipe_hls._planner.cost_model import Ends, RangeTable, copies_per_weight
 from bapipe_hls._planner.fpga_model.pass_costs import PassCosts, PassCycles
 from bapipe_hls._recipe.registry import OPTIMIZERS
 
+_BANK_IN_USE = 0.6  # the usual share of the time, in a stage that has a DRAM tier
 _SAMPLE_POOL = 1 << 20  # values; large enough that an update's fixed costs vanish beside it
 
 
@@ -44,7 +45,10 @@ def sample_update(network: Network) -> list[Primitive]:
 
 
 class RangeCycles:
-    """`trained` counts each range's trained values, and `trained_in_dram` those that lie there."""
+    """`trained` counts each range's trained values, and `trained_in_dram` those that lie there.
+
+    `update` is the network's `sample_update`. Where a stage `pages`, it packs no weights after it.
+    """
 
     def __init__(
         self,
@@ -52,19 +56,27 @@ class RangeCycles:
         cut_points: Sequence[int],
         passes: PassCosts,
         features: EngineFeatures,
+        update: Sequence[Primitive],
+        pages: bool,
         trained: Counts,
         trained_in_dram: Counts,
     ) -> None:
         self._network, self._passes, self._features = network, passes, features
         self._trained, self._trained_in_dram = trained, trained_in_dram
-        self._update = sample_update(network)
+        self._update, self._pages = update, pages
         self._cycles: dict[tuple[EngineShape, int], PassCycles] = {}
         self._update_cycles: dict[object, float] = {}
-        # What crosses each cut point, both ways: tensors, floats, and floats that lie in DRAM.
+        # What crosses each cut point, both ways: tensors, floats, floats that lie in DRAM, and the
+        # floats of the largest of those in each message.
         floats, holds = network.tier.floats, network.tier.holds
-        both = ([*network.training.cuts[i], *network.gradient_cuts[i]] for i in cut_points)
-        sizes = [(len(x), sum(map(floats, x)), sum(map(floats, filter(holds, x)))) for x in both]
-        self._crossing = np.array(sizes).T
+
+        def sizes(message: Sequence[Buffer]) -> tuple[int, ...]:
+            copied = [b for b in message if b not in network.training.lined_up]
+            far = [floats(b) for b in copied if holds(b)]
+            return len(message), sum(map(floats, copied)), sum(far), max(far, default=0)
+
+        both = ((network.training.cuts[i], network.gradient_cuts[i]) for i in cut_points)
+        self._crossing = np.array([list(map(sizes, x)) for x in both]).sum(axis=1).T
 
     def pass_cycles(self, shape: EngineShape, pace: int) -> PassCycles:
         """Of three passes: forward, backward and weight gradients. `pace` is the DRAM bank's."""
@@ -101,7 +113,7 @@ class RangeCycles:
         copies, bank = copies_per_weight(self._network.recipe), pace / FULL_PACE
         port = 1 / shape.fetch_ports(self._features)
         beats = max((2 * copies - 1) * bank, copies * port, copies - 1)
-        beats += max(bank, 1) + max(2 * bank, port)
+        beats += max(bank, 1) + max(2 * bank, port) * (not self._pages)
         return each, max(beats / shape.beat_lanes - each, 0)
 
     def terms(self, shape: EngineShape, pace: int, streams: bool, recomputes: bool) -> CycleTerms:
@@ -125,18 +137,22 @@ class RangeCycles:
     def transfers(self, shape: EngineShape, pace: int, streams: bool) -> RangeTable:
         """For each cut point, about the cycles that a stage on either side spends on its messages.
 
-        A large tensor from a stream is read where it lands, so only sending it takes time. One from
-        the host is first copied within DRAM, unless its reader's phase does that on the way.
+        A large tensor from a stream is read where it lands, but its receiver competes for the
+        bank. One tensor of a message leaves as it is made, and the others are fetched to be sent.
+        A tensor from the host is first copied within DRAM, unless its reader does that on the way.
         """
-        tensors, floats, in_dram = self._crossing.copy()
-        lined_up = self._network.training.lined_up
-        for own in (floats, in_dram):
-            own[0] -= sum(map(self._network.tier.floats, lined_up))
-        trips = np.full(len(in_dram), -0.5 if streams else 0.5)
-        trips[0] = 1
-        moving = (floats + in_dram * trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
+        tensors, floats, in_dram, largest = self._crossing
+        trips = 1.5 * in_dram
+        if streams:  # a side sends one of the two messages, and receives the other
+            trips = (_BANK_IN_USE * in_dram + in_dram - largest) / 2
+        trips[0] = 2 * in_dram[0]
+        moving = (floats - in_dram + trips) / shape.beat_lanes * max(pace / FULL_PACE, 1)
         # The engine's copy of the first chunk has nothing to hide behind.
         moving += np.minimum(floats - in_dram, tensors * band_room(self._network)) / shape.lanes
-        moving[0] += sum(x.size for x in lined_up) * shape.vector_folds / shape.vector_lanes
+        moving[0] += (
+            sum(x.size for x in self._network.training.lined_up)
+            * shape.vector_folds
+            / shape.vector_lanes
+        )
         depths = depths_of(shape, self._features)
         return np.asarray(moving + tensors * (burst_cycles(0, depths, True) + depths.vector_cycles))

@@ -9,14 +9,11 @@ problem there is always effort left, so the search is exact.
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from bapipe_hls._planner.execution import ExecutionPlan, summed
-from bapipe_hls._planner.partition import Cuts
 from bapipe_hls._planner.search.cuts import Candidate, Configuration
 from bapipe_hls._planner.search.partitioner import Effort
 
@@ -42,8 +39,6 @@ _MOST_MENDINGS, _MENDING = 2, 0.5  # for one candidate; and what each counts for
 _SLOWER = 1.03  # a stage that takes so many times its estimate was misjudged
 _WORTH_MENDING = 1.025  # times the step that a plan promised before it turned out not to fit
 _AFTER_ANNEALING = 0.93  # about the least share of its step that a V's first candidate may keep
-_MOST_REBALANCINGS, _NEAR = 3, 2  # further builds of a V; and cut points, in what is no new cut
-_MAY_WIN = 1.01  # times the step of the best that has been built
 _MOST_FINALISTS = 6  # more rarely change the answer, and each must be compiled
 
 
@@ -148,6 +143,7 @@ class _Search:
         too_many = len(self._finalists) >= _MOST_FINALISTS and not self._polishing
         if candidate.seconds >= self._to_beat * (1 - 1e-9) or too_many:
             return
+        candidate = config.rebalanced(candidate) if config.is_large_v else candidate
         execution = self._built(config, candidate)
         if execution.fits:
             if execution.step_seconds < self._given * (1 - 1e-9):
@@ -174,8 +170,6 @@ class _Search:
                 break
             built.append(config.build((mended := found).stages))
             self._builds_left -= _MENDING
-        if config.is_large_v and built[-1].fits:
-            built += _rebalanced(config, mended, built[-1])
         return min((x for x in built if x.fits), key=lambda x: x.step_seconds, default=built[-1])
 
     def _doubt(self, config: Configuration) -> None:
@@ -189,35 +183,6 @@ class _Search:
         del self._candidates[index]
         self._configs[index].forget()
         heapq.heappush(self._queue, (seconds, _Level.DOUBTED, index))
-
-
-def _rebalanced(
-    config: Configuration, candidate: Candidate, built: ExecutionPlan
-) -> Iterator[ExecutionPlan]:
-    """A V can be evened out more finely than the estimates are right. So this builds a few other
-    cuts that might win, and corrects the estimates by each."""
-    seen = [candidate.cuts]
-    for _ in range(_MOST_REBALANCINGS):
-        config.learn(candidate, built)
-        effort = Effort(_POLISHING_ALONE)
-        known = filter(None, (config.candidate_at(cuts, effort) for cuts in seen))
-        if not (best := min(known, key=lambda x: x.seconds, default=None)):
-            return
-        others = [x for x in config.annealed(best, effort) if _is_new(x.cuts, seen)][:1]
-        others += [config.polished(x, math.inf, effort) for x in (*others, best)]
-        new = (x for x in others if _is_new(x.cuts, seen))
-        candidate = min(new, key=lambda x: x.seconds, default=best)
-        if candidate is best or candidate.seconds > _MAY_WIN * best.seconds:
-            return
-        seen.append(candidate.cuts)
-        yield (built := config.build(candidate.stages))
-
-
-def _is_new(cuts: Cuts, seen: Sequence[Cuts]) -> bool:
-    """Whether it differs from each by more than a light layer or two. The middle cut of a V moves
-    no work between stages."""
-    gaps = np.delete(np.abs(np.subtract(seen, cuts)), len(cuts) // 2, axis=1)
-    return bool(gaps.max(axis=1).min() > _NEAR)
 
 
 def _unexpectedly_slow(plan: ExecutionPlan, candidate: Candidate) -> list[int]:
