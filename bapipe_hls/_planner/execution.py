@@ -287,10 +287,6 @@ class ExecutionPlan(ABC):
         costs = list(map(self.costs, range(len(self.stages))))
         return with_routes(self.cluster, self.placement, self.stages, costs)
 
-    def passes_alone(self, index: int, run: int) -> StageTimes:
-        """Nearly the times of that run's passes, for much less work than the whole plan takes."""
-        return self.run_times[index][run]
-
     @cached_property
     def times(self) -> list[StageTimes]:
         """For each stage, the times of all its runs together."""

@@ -91,7 +91,8 @@ class Schedule(NamedTuple):
         in a pipeline of which only some stages have replicas. Unless it `hurries`, one with two
         runs in a stage makes several attempts, and keeps the fastest in the simulator.
         """
-        if hurries or not (times and self.adapted and placement.has_shared_stages):
+        is_by_run = bool(times) and not any(isinstance(x, StageTimes) for x in times)
+        if hurries or not (is_by_run and self.adapted and placement.has_shared_stages):
             return self._attempt(placement, recomputes, times, 0)
         count = min(_MOST_PASSES // (len(placement.runs) * placement.micro_batches), _MOST_ATTEMPTS)
         tried = (self._attempt(placement, recomputes, times, x) for x in range(max(count, 1)))

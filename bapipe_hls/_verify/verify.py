@@ -94,10 +94,8 @@ def verify(
     with closing(TaskThread("verify")) as beside:
         compiling = beside.submit(partial(build_all, kernels, checked=True))
         written = check_sources(design.kernels, kernels)
-        libraries, fast_libraries = (
-            compiling.result(),
-            cache(partial(build_all, kernels, checked=False)),
-        )
+        libraries = compiling.result()
+        fast_libraries = cache(partial(build_all, kernels, checked=False))
         if is_long := any(map(is_long_to_check, kernels)):
             beside.submit(fast_libraries)
         stages, of_run, found, observations, seconds = _run(
@@ -110,8 +108,8 @@ def verify(
         def check_fast_build() -> list[str]:
             return fast_build_faults(exercise, fast_libraries(), digests, seconds)
 
-        # After any other fault, the fast build's behaviour may be undefined.
         is_large = sum(x.layout.state.size for x in design.programs) > _LARGE_STATE
+        # After any other fault, the fast build's behaviour may be undefined.
         is_early = is_long and not (is_large or broken or of_run)
         early = beside.submit(check_fast_build) if is_early else None
         gradient_error, faults, notes = _compare(design, exercise, found, observations)

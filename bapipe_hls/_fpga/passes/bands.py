@@ -185,13 +185,15 @@ _Cut = tuple[Counts, int]  # and the room that those bands have
 def cut_into_bands(network: Network) -> Network:
     """A sum over several bands must stay on chip between them, so its result is pinned there."""
     tier = network.tier
-    if tier.band_values is None:
+    if (room := tier.band_values) is None:
         return network
     count = len(network.graph.layers)
-    both = _banded((*network.training.layers, *network.backward[::-1]), network, _FEWEST_WORDS)
+    both = _banded(
+        (*network.training.layers, *network.backward[::-1]), network, room, _FEWEST_WORDS
+    )
     # Without BatchNorm's sums, prediction might take larger bands, and so set the memories' sizes.
     words = 1 if network.trains_batchnorm else _FEWEST_WORDS
-    prediction = _banded(network.prediction.layers, network, words)
+    prediction = _banded(network.prediction.layers, network, room, words)
     pinned = tier.pinned.union(p.out.buffer for x in (*both, *prediction) for p in x if p.resumes)
     return replace(
         network,
@@ -202,8 +204,8 @@ def cut_into_bands(network: Network) -> Network:
     )
 
 
-def _banded(layers: ByLayer, network: Network, fewest_words: int) -> ByLayer:
-    tier, lanes, room = network.tier, network.lanes, network.tier.band_values or 0
+def _banded(layers: ByLayer, network: Network, room: int, fewest_words: int) -> ByLayer:
+    tier, lanes = network.tier, network.lanes
     choices = [[_Choice(p, tier, lanes) for p in layer] for layer in layers]
     in_order, cuts = [choice for layer in choices for choice in layer], dict[_Choice, _Cut]()
     chains = list(_chains(in_order))

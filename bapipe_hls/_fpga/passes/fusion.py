@@ -75,8 +75,8 @@ def _with_relu(first: Task, second: Task, uses: Counter[Buffer]) -> Task | None:
 
 def _with_fused_bands(stage: StageCode, name: str) -> Iterator[Block]:
     uses = _use_counts(stage, name) if stage.routines[name].run else None
+    is_longer = kind_of(name) == "predict" and stage.network.trains_batchnorm
     for block in stage.blocks[name]:
-        is_longer = kind_of(name) == "predict" and stage.network.trains_batchnorm
         for part in _by_product(block) if is_longer and block.steps == 1 else [block]:
             yield from fused_blocks(stage, part, uses)
 

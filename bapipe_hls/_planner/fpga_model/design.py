@@ -216,19 +216,6 @@ class FpgaDesign(ExecutionPlan):
             self.known[key] = found if found.program.step_cycles(1) <= most else kernel
         return self.known[key]
 
-    def passes_alone(self, index: int, run: int) -> StageTimes:
-        """It compiles the run as a stage of its own, with links to its stage's other run."""
-        stage = self.stages[index]
-        own = next(x for x in self._runs(index, stage) if x.number == run)
-        if own.upstream is Place.INBOX:
-            own = own._replace(upstream=Place.PREVIOUS_STAGE)
-        if own.downstream is Place.INBOX:
-            own = own._replace(downstream=Place.NEXT_STAGE)
-        window, paces = stage.gradient_values, self._paces(index, stage)
-        layout = compile_stage(self.network, [own], stage.paged, gradient_values=window)
-        cost = _passes_cost(compile_program(layout, stage.shape, paces), own, stage.worker)
-        return with_launches(cost.times, stage.worker, False, self.splits_backward)
-
     def at_clocks(self, clocks_mhz: Mapping[int, float]) -> "FpgaDesign":
         """The same bitstreams, timed as if they ran at other clocks. It is only for its times.
 

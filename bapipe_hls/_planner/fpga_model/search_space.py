@@ -246,14 +246,14 @@ class FpgaSearchSpace:
 
     def _windows(self, network: Network) -> dict[object, int]:
         """For each kind of worker. They are rounded down, so that like regions have the same."""
-        tier = network.tier
-        if self.thrift is not Thrift.ROOMY or not tier.band_values:
+        band_values = network.tier.band_values
+        if self.thrift is not Thrift.ROOMY or not band_values:
             return {}
 
         def window(worker: Worker) -> int:
             most = capacity_bytes(worker.budget) // _BYTES_FOR_A_GRADIENT_VALUE
             half = 1 << most.bit_length() - 2
-            return min(most // half * half, _BANDS_OF_GRADIENTS * (tier.band_values or 0))
+            return min(most // half * half, _BANDS_OF_GRADIENTS * band_values)
 
         return {worker.kind: window(worker) for worker in self.cluster.workers}
 

@@ -125,7 +125,7 @@ class _Search:
                 heapq.heappush(self._queue, (hope, _Level.UNANNEALED, index))
                 return
             if config.is_large_v:
-                candidate = config.annealed(candidate, Effort(0))[0]
+                candidate = config.annealed(candidate, Effort(0))
             self._candidates[index] = candidate
             heapq.heappush(self._queue, (candidate.seconds, _Level.SIMULATED, index))
 
@@ -143,7 +143,6 @@ class _Search:
         too_many = len(self._finalists) >= _MOST_FINALISTS and not self._polishing
         if candidate.seconds >= self._to_beat * (1 - 1e-9) or too_many:
             return
-        candidate = config.rebalanced(candidate) if config.is_large_v else candidate
         execution = self._built(config, candidate)
         if execution.fits:
             if execution.step_seconds < self._given * (1 - 1e-9):

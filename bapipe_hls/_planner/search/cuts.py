@@ -4,11 +4,10 @@ Every time here is simulated or guessed from the cost model's quick estimates.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import combinations, islice, pairwise, product
+from itertools import combinations, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +15,7 @@ import numpy as np
 from bapipe_hls._cluster.cluster import Worker
 from bapipe_hls._fpga.messages import Streams
 from bapipe_hls._planner.cost_model import MemoryDemand, Vector
-from bapipe_hls._planner.execution import (
-    ExecutionPlan,
-    Stage,
-    StageCost,
-    summed,
-    with_routes,
-)
+from bapipe_hls._planner.execution import ExecutionPlan, Stage, StageCost, summed, with_routes
 from bapipe_hls._planner.partition import Cuts
 from bapipe_hls._planner.routes import stream_edges
 from bapipe_hls._planner.search.annealing import Outline, annealed
@@ -35,9 +28,6 @@ _QUICKER_ALONE = 3  # how much quicker one pair of runs is to cost than a table 
 _MOST_TRIED = 600  # where there are no more ways to cut and to share than this, all are tried
 # Multiples of the usual wait, each with a longest run.
 _PAIRINGS = ((1, 0.7), (1, 0.8), (1, 0.55), (0.5, 0.62), (1.5, 0.65))
-_ROUNDS, _IN_A_ROUND, _EFFORT_OF_A_ROUND = 4, 4, 30_000  # of `rebalanced`, and its new candidates
-_MOST_COMPILED = 700  # layers, in all those rounds
-_HEAVY_MESSAGE = 0.3  # of the largest in a plan
 _WORTH_A_MOVE = 0.995  # of a step, where moving a cut means compiling two stages again
 
 Costed = tuple[Stage, Sequence[StageCost]]
@@ -69,10 +59,6 @@ class Configuration:
         self._demands: dict[Shares, list[list[MemoryDemand]]] = {}
         self._first: list[Candidate | None] = []
         self._stages: dict[object, Costed | None] = {}
-        # The seconds of each pass in the runs that have been compiled, and by how much they outran
-        # their estimates. The second goes by the run, the end of it and the cut point there.
-        self._compiled: dict[object, Vector] = {}
-        self._misses: dict[tuple[int, int, int], Vector] = defaultdict(lambda: np.zeros(3))
 
     @property
     def has_pairs(self) -> bool:
@@ -129,38 +115,6 @@ class Configuration:
         self._stages.clear()
         self._first.clear()
         self.partitioner.forget()
-
-    def correct(self, candidate: Candidate) -> int:
-        """Compiles its runs, so that later candidates have better times. Returns how many layers
-        that took.
-
-        An estimate errs mostly in what a cut costs. So it skips runs with light messages, and a
-        run's error is passed on to others that share one of its ends.
-        """
-        plan, crossing, layers = self.build(candidate.stages), self.cost_model.activation_bytes, 0
-        least = _HEAVY_MESSAGE * crossing[list(candidate.cuts)].max()
-        for run, ends in enumerate(pairwise(candidate.cuts)):
-            index = plan.placement.stages_of(run)[0]
-            key = _run_key(run, ends, plan.stages[index])
-            if key not in self._compiled and crossing[list(ends)].max() >= least:
-                self._compiled[key] = np.array(plan.passes_alone(index, run)[:3])
-                error = self._compiled[key] - candidate.run_times[index][run][:3]
-                for side, cut in enumerate(ends):
-                    self._misses[run, side, cut] += error / 2
-                layers += len(plan.runs[run])
-        if layers:
-            self._tried.clear()
-        return layers
-
-    def _corrected(self, costed: Costed, runs: Sequence[int], cuts: Cuts) -> Costed:
-        stage, costs = costed[0], []
-        for run, cost in zip(runs, costed[1], strict=True):
-            ends = cuts[run : run + 2]
-            missed = sum(self._misses[run, side, cut] for side, cut in enumerate(ends))
-            passes = self._compiled.get(_run_key(run, ends, stage), np.add(cost.times[:3], missed))
-            times = StageTimes(*np.maximum(passes, 0).tolist(), *cost.times[3:])
-            costs.append(cost._replace(times=times))
-        return stage, costs
 
     def rough_seconds(self) -> float:
         """A guess at a step, if the model could be cut anywhere."""
@@ -269,12 +223,9 @@ class Configuration:
 
         It tries them all where there are few. Otherwise it moves one cut at a time.
         """
-        if not self._every() and effort:
-            best = (self._paired_again if self.has_pairs else self._staggered)(best, effort)
-        return self._nudged(best, to_beat, effort)
-
-    def _nudged(self, best: Candidate, to_beat: float, effort: Effort) -> Candidate:
         every, start = self._every(), None
+        if not every and effort:
+            best = (self._paired_again if self.has_pairs else self._staggered)(best, effort)
         while best is not start and effort:
             start = best
             for cuts, shares in every or product(_neighbours(start.cuts), [None]):
@@ -306,39 +257,14 @@ class Configuration:
                 best = found
         return best
 
-    def annealed(self, best: Candidate, effort: Effort) -> list[Candidate]:
-        """That candidate and some whose cuts may be far from its own, from the fastest."""
-        tables = []
-        for run, (worker, demand) in enumerate(zip(self.weakest, self.demands, strict=True)):
-            first, end = np.zeros((2, len(self.cost_model.cut_points)))
-            for (own, side, cut), missed in self._misses.items():
-                (end if side else first)[cut] += missed.sum() * (own == run)
-            seconds = self.cost_model.seconds(worker, demand) + np.add.outer(first, end)
-            tables.append(np.maximum(seconds, 0).tolist())
+    def annealed(self, best: Candidate, effort: Effort) -> Candidate:
+        """The fastest of that candidate, and of some whose cuts may be far from its own."""
+        tables = map(self.cost_model.seconds, self.weakest, self.demands)
         times, count = summed(best.run_times), max(self.partitioner.usual_shares[0])
         share = sum(x.forward for x in times) / sum(x.busy for x in times)
-        outline = Outline(tables, count, self.demands[0].in_flight, share)
-        return self._ranked((best.cuts, *annealed(outline, best.cuts)), effort) or [best]
-
-    def rebalanced(self, best: Candidate) -> Candidate:
-        """A V can be evened out more finely than the estimates are right. So this compiles the runs
-        of the most promising cuts, looks again, and ends with the fastest of those."""
-        layers, checked = _MOST_COMPILED - self.correct(best), [best.cuts]
-        for _ in range(_ROUNDS):
-            effort = Effort(_EFFORT_OF_A_ROUND)
-            if layers <= 0 or not (known := self._ranked(checked, effort)):
-                break
-            found = self.annealed(known[0], effort)
-            found.insert(0, self._nudged(found[0], math.inf, effort))
-            for cuts in islice((x.cuts for x in found if x.cuts not in checked), _IN_A_ROUND):
-                if layers > 0 and (candidate := self.candidate_at(cuts, effort)):
-                    layers -= self.correct(candidate)
-                    checked.append(cuts)
-        return next(iter(self._ranked(checked, Effort(0))), best)
-
-    def _ranked(self, cuts: Iterable[Cuts], effort: Effort) -> list[Candidate]:
-        found = (self.candidate_at(x, effort) for x in dict.fromkeys(cuts))
-        return sorted(filter(None, found), key=lambda x: x.seconds)
+        outline = Outline([x.tolist() for x in tables], count, self.demands[0].in_flight, share)
+        tried = (self.candidate_at(cuts, effort) for cuts in annealed(outline, best.cuts))
+        return min((best, *filter(None, tried)), key=lambda x: x.seconds)
 
     def _staggered(self, even: Candidate, effort: Effort) -> Candidate:
         """Tries less work in the later stages, which start later and mostly end sooner."""
@@ -397,8 +323,6 @@ class Configuration:
         if not found:
             return self._tried.setdefault(key, None)
         placement = self.partitioner.placement(shares)
-        if self._compiled:
-            found = [self._corrected(x, placement.runs_of(i), cuts) for i, x in enumerate(found)]
         if least_step_seconds(placement, [[x.times for x in own] for _, own in found]) >= to_beat:
             return None
         stages = self.with_shares([stage for stage, _ in found], shares)
@@ -411,10 +335,6 @@ class Configuration:
         effort.left -= events / 2
         self._tried[key] = Candidate(seconds, cuts, stages, times)
         return self._tried[key]
-
-
-def _run_key(run: int, ends: Sequence[int], stage: Stage) -> object:
-    return run, *ends, stage.engine, bool(stage.paged)
 
 
 def compositions(total: int, parts: int) -> list[tuple[int, ...]]:

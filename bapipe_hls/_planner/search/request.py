@@ -125,14 +125,15 @@ class Request:
         counts, everyone = self.stage_counts, [self.cluster.workers]
         # With a pipeline's schedule, one stage with replicas would be `dp` by another name.
         lengths = [n for n in counts if n > 1 or self.stages]
-        given = [] if self.schedule else [x for n in counts for x in self.groupings(n)]
+        plain = [x for n in counts for x in self.groupings(n)]
+        given = [] if self.schedule else plain
         found = []
         for costs in cost_models:
             ideal = Partitioner(costs, self.cluster, everyone, [0]).ideal_seconds
             if costs.micro_batches * ideal > _HOPELESS * to_beat:
                 continue
             proposed = [] if self.replicas else [*proposals(costs, self.cluster, lengths, to_beat)]
-            turned = filter(None, map(cramped_last, (*given, *proposed)))
+            turned = filter(None, map(cramped_last, (*plain, *proposed)))
             found += [x for groups in given for x in self.on(costs, groups, [2])]
             found += [x for groups in proposed for x in self.on(costs, groups)]
             found += [x for groups in turned for x in self.on(costs, groups, [2])]

@@ -107,15 +107,8 @@ def _outline_of(
     own, count = max(zip(times, counts, strict=True), key=lambda x: x[0].in_a_step(x[1]))
     busy = own.in_a_step(count)
     link = max(0.0, total * bottleneck_of(placement, run_times).seconds - busy)
-    sums = (
-        x.all_reduce
-        - x.head_start
-        + x.exchange
-        + x.store_shared
-        + slowest(x.download)
-        + slowest(x.upload)
-        for x in times
-    )
+    ways = (x.store_shared + slowest(x.download) + slowest(x.upload) for x in times)
+    sums = (x.all_reduce - x.head_start + x.exchange + y for x, y in zip(times, ways, strict=True))
     summing = min(max(sums) + sum(x.adding for x in times), seconds - busy - link)
     losses = {
         "its busiest stage works for {}": busy - count * own.recompute,

@@ -16,7 +16,7 @@ from bapipe_hls._codegen.manifest import manifest_of
 from bapipe_hls._planner.plan import design_of
 from bapipe_hls._training.run import TrainingRun
 from bapipe_hls._verify.comparison import Exercise
-from bapipe_hls._verify.fast_build import fast_build_faults
+from bapipe_hls._verify.fast_build import digested, fast_build_faults
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
 from support.designs import sources_of
@@ -56,7 +56,9 @@ def test_the_fast_build_has_the_checked_ones_bits(seed, compiler, level, tmp_pat
     checked = exercise.on([device])
     assert (device.take_violations(), checked.non_finite_stages) == ([], [])
     monkeypatch.setenv("CXX", f"{compiler} -march={level}")
-    assert fast_build_faults(exercise, build_all(kernels, checked=False), checked, 0) == []
+    assert (
+        fast_build_faults(exercise, build_all(kernels, checked=False), digested(checked), 0) == []
+    )
 
 
 def test_only_avx2_is_chosen_and_a_users_level_stands(monkeypatch):
