@@ -147,10 +147,10 @@ def test_a_runs_shared_gradients_reach_the_host_while_earlier_runs_compute():
     placement = Placement(((Replica(0, (0,)), Replica(1, (1,))),) * 2)
     lists = Schedule("v", run_by_run, path=lambda _: (0, 0)).action_lists(placement, [False] * 2)
 
-    def summing(download, adding, link=None):
+    def summing(download, adding, link=None, upload=0):
         def late(stage):
-            way = (Hop(link or stage, download),)
-            return StageTimes(1, 1, store_shared=0.25, download=way, adding=adding)
+            way, back = (Hop(link or stage, download),), (Hop(("back", link or stage), upload),)
+            return StageTimes(1, 1, store_shared=0.25, download=way, adding=adding, upload=back)
 
         events = timeline(lists, [{0: StageTimes(1, 1), 1: late(stage)} for stage in (0, 1)])
         assert {x.start for x in events if x.name == "exchange"} == {3}
@@ -159,6 +159,8 @@ def test_a_runs_shared_gradients_reach_the_host_while_earlier_runs_compute():
     assert summing(0.5, 0.25) == 4.25  # only the store itself takes the stage's time
     assert summing(0.5, 1) == 3.75 + 2
     assert summing(1, 0, link="shared") == 3.25 + 2
+    assert summing(0.25, 0.125, upload=0.5) == 4.25  # the sums are back before the passes end
+    assert summing(0.25, 0, link="shared", upload=1) == 3.25 + 0.5 + 2
 
 
 def test_a_run_stores_after_the_later_runs_of_its_stage_and_an_idle_stage_at_once():
@@ -167,6 +169,12 @@ def test_a_run_stores_after_the_later_runs_of_its_stage_and_an_idle_stage_at_onc
     assert with_stores([late, early, update], [0, 3]) == [late, stores[0], early, stores[1], update]
     assert with_stores([early, late, update], [0, 3]) == [early, late, *stores, update]
     assert with_stores([update], [0, 3]) == [*stores, update]
+
+
+def test_a_v_keeps_its_fixed_order_if_it_knows_only_each_stages_times():
+    schedule = SCHEDULES["zb-v-auto"]
+    given = on_path(schedule, [[4]] * 2), [False] * 2
+    assert schedule.action_lists(*given, [StageTimes(1, 2, 3)] * 2) == schedule.action_lists(*given)
 
 
 def test_a_fitted_v_with_long_early_runs_ends_near_its_bound():

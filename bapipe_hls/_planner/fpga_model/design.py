@@ -160,9 +160,25 @@ class FpgaDesign(ExecutionPlan):
     @cached_property
     def _shared(self) -> list[frozenset[Buffer]]:
         """For each stage, its copies of parameters that are tied or replicated."""
+        return self._shared_among([x.runs for x in self.stages])
+
+    def _shared_among(self, stages: Sequence[Sequence[range]]) -> list[frozenset[Buffer]]:
         changing = self.network.changing
-        held = [{b for run in x.runs for i in run for b in changing[i]} for x in self.stages]
+        held = [{b for run in runs for i in run for b in changing[i]} for runs in stages]
         return shared_copies(held, self.network.tied)
+
+    @cached_property
+    def _bytes_ahead(self) -> list[list[int]]:
+        """For each run of each stage, the sums that the host uploads during the step. Those of a
+        stage that holds a tie wait for its end."""
+        distinct = list(dict.fromkeys(x.runs for x in self.stages))
+        ties, found = dict(zip(distinct, self._shared_among(distinct), strict=True)), []
+        for stage, program in zip(self.stages, self.programs, strict=True):
+            is_tied = any(b.home is Home.TRAINED for b in ties[stage.runs])
+            each = 4 * (takes_sums_ahead(stage.worker) and not is_tied)
+            parts = program.layout.state.shared_parts
+            found.append([each * sum(b.size for b in x if b.home is Home.GRADIENT) for x in parts])
+        return found
 
     def receivers_at(self, worker: Worker) -> tuple[int, ...]:
         """For each stream receiver that lies in the worker's region, the region that it serves."""
@@ -330,7 +346,7 @@ class FpgaDesign(ExecutionPlan):
 
     def costs(self, index: int) -> Sequence[StageCost]:
         program, worker = self.programs[index], self.stages[index].worker
-        first, *later = (self._run_cost(program, run, worker) for run in program.layout.runs)
+        first, *later = (self._run_cost(index, run) for run in program.layout.runs)
         clear, report, update = (program.cycles[name] / worker.hertz for name in EACH_STEP)
         receivers = sum(program.layout.streams) * worker.board.host.launch_seconds
         exchange = self._exchange_seconds if program.layout.state.shared else 0.0
@@ -347,25 +363,27 @@ class FpgaDesign(ExecutionPlan):
             for number, x in enumerate([first._replace(times=times), *later])
         ]
 
-    def _run_cost(self, program: Program, run: Run, worker: Worker) -> StageCost:
+    def _run_cost(self, index: int, run: Run) -> StageCost:
+        program, worker = self.programs[index], self.stages[index].worker
         cost, layout = _passes_cost(program, run, worker), program.layout
         if (name := layout.routine_for("store_shared", run.number)) not in layout.routines:
             return cost
         size, seconds = 4 * layout.messages[name].to_host, program.cycles[name] / worker.hertz
-        ahead = _bytes_ahead(program, worker)[layout.runs.index(run)]
+        ahead = self._bytes_ahead[index][layout.runs.index(run)]
         times = with_store(cost.times, self.cluster, worker, size, seconds, ahead)
         return cost._replace(times=times)
 
     @cached_property
     def _exchange_seconds(self) -> float:
         """When all stages have reported, those that share anything get the rest of their sums."""
-        holders = [(x.worker, p) for x, p in zip(self.stages, self.programs, strict=True)]
-        holders = [(worker, p) for worker, p in holders if p.layout.state.shared]
-        sizes = [
-            (x, 4 * p.layout.messages["load_shared"].from_host.size - sum(_bytes_ahead(p, x)))
-            for x, p in holders
-        ]
-        loading = max(p.cycles["load_shared"] / x.hertz for x, p in holders)
+        sizes, loading = [], 0.0
+        for stage, program, ahead in zip(
+            self.stages, self.programs, self._bytes_ahead, strict=True
+        ):
+            if program.layout.state.shared:
+                whole = 4 * program.layout.messages["load_shared"].from_host.size
+                sizes.append((stage.worker, whole - sum(ahead)))
+                loading = max(loading, program.cycles["load_shared"] / stage.worker.hertz)
         return handing_back(self.cluster, sizes) + loading
 
 
@@ -403,17 +421,6 @@ def _band_limits(kernel: Kernel, budget: Resources) -> Iterator[int]:
             smaller["tensors"] = min(sizes["tensors"], max(limit, sizes["tensors"] // 2))
             if not place(program, budget, kernel.beside, smaller).resources.excesses(budget):
                 yield limit
-
-
-def _bytes_ahead(program: Program, worker: Worker) -> list[int]:
-    """For each run, the sums that the host uploads during the step. Ties wait for its end."""
-    state = program.layout.state
-    ties = (b for b in state.shared & program.layout.network.tied if b.home is Home.TRAINED)
-    is_early = takes_sums_ahead(worker) and not any(ties)
-    return [
-        4 * sum(x.size for x in own if x.home is Home.GRADIENT) * is_early
-        for own in state.shared_parts
-    ]
 
 
 def _passes_cost(program: Program, run: Run, worker: Worker) -> StageCost:

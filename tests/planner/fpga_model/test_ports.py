@@ -81,11 +81,12 @@ def test_a_stage_that_outgrows_its_contiguous_pool_is_named(model, tmp_path):
     assert "where 100.00 kB can be allocated. Boot it with at least cma=1M" in warning
 
 
-def test_a_region_pays_for_the_relays_that_are_linked_into_it(tmp_path):
+@pytest.mark.parametrize("places", [(), (2, 3, 4, 6, 7, 5)], ids=["in order", "SLR1 last"])
+def test_a_region_pays_for_the_relays_that_are_linked_into_it(places, tmp_path):
     module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
     model = models.export(module, (4,), tmp_path / "m.onnx")
     options = {"cluster": "2xu250", "link": "aurora", "schedule": "1f1b-as", "loss": "mse"}
-    plan = forced_plan(model, 6, 1, range(1, 6), **options)
+    plan = forced_plan(model, 6, 1, range(1, 6), places=places, **options)
     design = design_of(plan)
     workers = [stage.worker for stage in design.stages]
     wirings = wire(manifest_of(design, sources_of(plan)), [x.board for x in workers])
