@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from bapipe_host.manifest import ParameterCopy, TensorLayout
@@ -44,9 +45,10 @@ def bf16_bits(values: Array) -> Array:
 
 def _as_windows(samples: Array, placement: TensorLayout) -> Array:
     (stride, dilation, before), (count, taps) = placement.windows, placement.shape[-2:]
-    positions = stride * np.arange(count)[:, None] + dilation * np.arange(taps) - before
-    inside = (positions >= 0) & (positions < samples.shape[-1])
-    return np.where(inside, samples.take(positions, -1, mode="clip"), 0)
+    reach = dilation * (taps - 1) + 1
+    after = max(stride * (count - 1) + reach - before - samples.shape[-1], 0)
+    padded = np.pad(samples, [*[(0, 0)] * (samples.ndim - 1), (before, after)])
+    return sliding_window_view(padded, reach, -1)[..., : stride * count : stride, ::dilation]
 
 
 def rearranged(value: Array, steps: Iterable[tuple[str, Sequence[int]]], hole: int) -> Array:

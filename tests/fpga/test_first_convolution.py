@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import bapipe_hls as bp
+from bapipe_hls._planner.fpga_model.breakdown import dsp_shares
 from bapipe_hls._planner.plan import design_of
 from support import models
 from support.autograd import assert_match, autograd, pipeline_gradients, random_data
@@ -95,6 +96,13 @@ def test_an_array_two_words_high_takes_about_half_the_cycles():
         for x in ((1, 1, 1), (2, 1, 1))
     ]
     assert seconds[1] < 0.65 * seconds[0]
+
+
+def test_the_zeros_in_its_words_are_not_counted_as_useful():
+    _, model = stem((1, 12, 12), nn.Conv2d(1, 5, 3))
+    design = design_of(forced_plan(model, 4, 2, **IN_DRAM, precision="bfp16"))
+    limit = design.step_seconds * sum(x.budget.dsp * x.hertz for x in design.cluster.workers)
+    assert dsp_shares(design)["useful"] * limit == pytest.approx(4 * (2 * 100 * 9 * 5 + 3 * 5 * 3))
 
 
 def test_a_window_that_is_dilated_across_the_image_is_not_lined_up():

@@ -2,6 +2,7 @@
 
 import math
 
+from bapipe_hls._fpga.network import Network
 from bapipe_hls._fpga.program import Program
 from bapipe_hls._fpga.stage import EACH_MICRO_BATCH, EACH_STEP
 from bapipe_hls._fpga.units.engine import breakdown
@@ -49,9 +50,22 @@ def _engine_cycles(program: Program, micro_batches: int) -> dict[str, float]:
     runs = dict.fromkeys(EACH_MICRO_BATCH, micro_batches) | dict.fromkeys(EACH_STEP, 1)
     again = program.layout.routines_of(["recompute"])
     cycles["recomputation"] = runs.pop("recompute") * sum(program.cycles[name] for name in again)
+    filled = _filled_lanes(program.layout.network)
     for task, turns, own in task_cycles(program, runs):
-        macs = math.prod(task.primitive.inner_extents) * (task.primitive.op is Op.PRODUCT)
+        macs: float = math.prod(task.primitive.inner_extents) * (task.primitive.op is Op.PRODUCT)
+        macs *= filled.get(task.owner, 1)
         useful = turns * macs / (program.shape.rows * program.shape.columns)
         cycles["useful"] += useful
         cycles["padding" if macs else "vector work"] += own - useful
     return cycles
+
+
+def _filled_lanes(network: Network) -> dict[str, float]:
+    """For each layer whose input is lined up, the share of its words that is not padding."""
+    found = {}
+    for name, view in network.training.inputs.items():
+        if view.buffer in network.training.lined_up:
+            (reader,) = (x for x in network.graph.layers if name in x.inputs)
+            (_, _, channels, _, _, taps), pitch = view.shape, view.strides[3]
+            found[reader.name] = channels * taps / pitch
+    return found

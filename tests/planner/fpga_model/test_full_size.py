@@ -13,7 +13,7 @@ from bapipe_hls._planner.plan import design_of
 def test_resnet50_keeps_its_modelled_rate_within_every_budget(tmp_path):
     plan = plan_resnet50.run(tmp_path / "plan.json")
     design, result = design_of(plan), bp.simulate(plan)
-    assert result.samples_per_second >= 378
+    assert result.samples_per_second >= 400
     assert design.network.trains_batchnorm
     assert design.samples >= 16
     assert design.fits
