@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
 FORMAT = "bapipe-manifest"
-VERSION = 5
+VERSION = 6
 
 
 class ManifestError(ValueError):
@@ -186,11 +186,13 @@ class Manifest:
 def parse_manifest(text: str | bytes) -> Manifest:
     """Version 2 added `batchnorm`. Version 3 added `ports.smoothing`, and changed the messages of
     the loss and the update. Version 4 added runs of layers, and the exchange of shared copies.
-    Version 5 added `fetch_ports`."""
+    Version 5 added `fetch_ports`, and version 6 `turned`."""
     try:
         data = json.loads(text)
         if data["format"] != FORMAT or (version := data["version"]) not in range(1, VERSION + 1):
             raise ValueError(f"it is {data['format']!r}, version {data['version']!r}")
+        if version < 6:
+            _add_turned(data)
         if version < 3:
             data["ports"]["smoothing"] = asdict(UNREAD)
         if version < 4:
@@ -203,6 +205,15 @@ def parse_manifest(text: str | bytes) -> Manifest:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ManifestError(f"Not a version 1 to {VERSION} bapipe-hls manifest: {error}") from None
     return manifest
+
+
+def _add_turned(part: Any) -> None:
+    """To every `TensorLayout` within it."""
+    if isinstance(part, dict) and isinstance(part.get("bf16"), bool):
+        part["turned"] = False
+    elif isinstance(part, dict | list):
+        for inner in part.values() if isinstance(part, dict) else part:
+            _add_turned(inner)
 
 
 def _add_runs(data: dict[str, Any]) -> None:

@@ -105,6 +105,14 @@ def test_the_zeros_in_its_words_are_not_counted_as_useful():
     assert dsp_shares(design)["useful"] * limit == pytest.approx(4 * (2 * 100 * 9 * 5 + 3 * 5 * 3))
 
 
+@pytest.mark.parametrize(
+    "options", [{"band_values": 256}, {"state_in_dram": True, "paged": 9, "window_values": 256}]
+)
+def test_it_is_not_lined_up_where_that_would_need_tiles_or_parts(options):
+    _, model = stem((3, 32, 32), nn.Conv2d(3, 5, 5, 2, 2))
+    assert not lines_up(forced_plan(model, 4, 2, **IN_DRAM | options))
+
+
 def test_a_window_that_is_dilated_across_the_image_is_not_lined_up():
     module, model = stem((2, 12, 12), nn.Conv2d(2, 5, 3, dilation=(1, 2)))
     plan, (x, y) = forced_plan(model, 4, 2, **IN_DRAM), random_data(module, (2, 12, 12), 4)

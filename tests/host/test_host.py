@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,7 @@ def test_a_manifest_comes_back_whole(manifest):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"version": 6}, {"batch": "4"}, {"stages": [{}]}]
+    "change", [{"version": 2}, {"version": 7}, {"batch": "4"}, {"stages": [{}]}]
 )
 def test_other_manifests_are_refused(manifest, change):
     with pytest.raises(ManifestError, match="version 1"):
@@ -65,6 +66,12 @@ def test_a_manifest_of_version_1_still_opens():
     old = copy.deepcopy(VERSION_3["by the host"]) | {"version": 1}
     del old["batchnorm"], old["ports"]["smoothing"]
     assert parse_manifest(json.dumps(old)) == parse_manifest(json.dumps(VERSION_3["by the host"]))
+
+
+def test_a_manifest_of_version_5_still_opens(manifest):
+    text = re.sub(r',\s*"turned": false', "", manifest.to_json())
+    assert "turned" not in text
+    assert parse_manifest(json.dumps(json.loads(text) | {"version": 5})) == manifest
 
 
 def test_a_message_of_the_wrong_length_never_reaches_the_kernel(manifest):

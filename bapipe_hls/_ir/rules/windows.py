@@ -125,7 +125,7 @@ def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: 
     is_first = is_whole and build.is_input(x)
     # The array cannot hold an image that is read through a window's taps or its padding.
     may_turn = operation is layer.operation
-    if is_first and isinstance(filters, Weight) and _lining_up_pays(build, x, window):
+    if is_first and isinstance(filters, Weight) and _lining_up_pays(build, layer, x, window):
         x, filters = _lined_up(build, layer, x, filters, window)
         window, may_turn = (_NO_WINDOW,) * rank, False
     elif is_first and _packing_pays(build, x, window):
@@ -189,13 +189,17 @@ def _expect_windows(
         build.tier = replace(build.tier, bf16=build.tier.bf16 | {by_tap.buffer})
 
 
-def _lining_up_pays(build: Builder, x: View, window: Window) -> bool:
-    """It must make no more words of a window than packing the last axis would."""
+def _lining_up_pays(build: Builder, layer: Layer, x: View, window: Window) -> bool:
+    """It must make no more words of a window than packing the last axis would. A band must hold a
+    row of those words, and the padded filters must not be paged in parts."""
     if len(window) != 2 or window[1].dilation != 1 or not _host_packs(build, x):
         return False
-    down, across = (ceil_div(x.shape[CHANNELS] * axis.size, build.store.lanes) for axis in window)
-    is_as_short = down * window[1].size <= across * window[0].size
-    return is_as_short and _packing_pays(build, x, window[::-1])
+    tier, lanes = build.tier, build.store.lanes
+    down, across = (round_up(x.shape[CHANNELS] * axis.size, lanes) for axis in window)
+    depth, outputs = down * window[1].size, round_up(layer.shape[1], lanes)
+    has_room = tier.fits_a_band(down * x.shape[-1])
+    has_room &= depth * outputs <= (tier.window_values or math.inf)
+    return has_room and depth <= across * window[0].size and _packing_pays(build, x, window[::-1])
 
 
 def _lined_up(
