@@ -79,6 +79,9 @@ class Exchange:
         # For each stage that holds any shared copy, the number of its group.
         self.holders = {stage: i for i, group in enumerate(self._groups) for stage in group.stages}
         self._tied = _tied_among(x for group in self._groups for x in group.trained)
+        self._final_parts = [
+            {run: self._final_part(x, run) for run in x.parts} for x in self._groups
+        ]
         self._momenta = {x.copy.name: x.copy.momentum for y in self._groups for x in y.running}
         self._totals: list[Array] = []  # the latest message for each group
         self.stored: dict[tuple[int, int], Array] = {}  # this step's messages, by stage and run
@@ -112,7 +115,7 @@ class Exchange:
                 messages = [self.stored[i, run] for i in group.stages]
                 adding = partial(_add, messages, total[group.parts[run]])
                 self._sums.append(self._adder.submit(adding))
-                if (final := self._final_part(group, run)).stop > final.start:
+                if (final := self._final_parts[self.holders[stage]][run]).stop > final.start:
                     for replica in group.stages:
                         self._send_ahead(replica, final.start, total[final], self._sums[-1])
 

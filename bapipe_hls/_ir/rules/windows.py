@@ -123,7 +123,6 @@ def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: 
     filters = filters.transposed((0, 1, *range(4, 4 + rank), 3, 2))  # group, taps, inputs, outputs
     is_whole = groups == 1 and operation is layer.operation  # not a phase of a ConvTranspose
     is_first = is_whole and build.is_input(x)
-    # The array cannot hold an image that is read through a window's taps or its padding.
     may_turn = operation is layer.operation
     if is_first and isinstance(filters, Weight) and _lining_up_pays(build, layer, x, window):
         x, filters = _lined_up(build, layer, x, filters, window)
@@ -136,6 +135,7 @@ def _grouped(build: Builder, layer: Layer, x: View, filters: Source, operation: 
     x = streamed(build, build.reshaped(x, by_group), 3)
     out = build.new((x.shape[0], images, groups, outputs // groups, *places), 3)
     depth = 4 + 2 * rank
+    # The array cannot hold an image that is read through a window's taps or its padding.
     may_turn &= all((axis.size, axis.pad_before, axis.pad_after) == (1, 0, 0) for axis in window)
     weights = held_matrices(build, filters, may_turn)
     held = access(weights, Index(), 2, *range(4 + rank, depth), depth, 3)

@@ -186,9 +186,11 @@ class FpgaCostModel:
         return size / (4 * beat) * pace / worker.hertz
 
     def _returning_seconds(
-        self, cluster: Cluster, holders: Sequence[tuple[Worker, float]]
+        self, cluster: Cluster, holders: Sequence[tuple[Worker, float]], sends_ahead: bool = False
     ) -> float:
-        return handing_back(cluster, holders) + max(self._copying_seconds(*x) for x in holders)
+        """If the host `sends_ahead`, the workers that can take their sums early have them."""
+        left = [(x, 0 if sends_ahead and takes_sums_ahead(x) else size) for x, size in holders]
+        return handing_back(cluster, left) + max(self._copying_seconds(*x) for x in holders)
 
     def all_reduce_seconds(
         self, cluster: Cluster, workers: Sequence[Worker], points: Any = slice(None)
@@ -214,8 +216,7 @@ class FpgaCostModel:
             return 4.0 * float(self._costs.trained[self._costs.where(run)])
 
         holders = [(x.worker, sum(map(size_of, x.runs))) for x in stages if x.is_replica]
-        seconds = handing_back(cluster, [(x, n * (not takes_sums_ahead(x))) for x, n in holders])
-        seconds += max(self._copying_seconds(*x) for x in holders)
+        seconds = self._returning_seconds(cluster, holders, sends_ahead=True)
 
         def shared(stage: Stage, run: range, cost: StageCost) -> StageCost:
             times, size = (
